@@ -1,0 +1,1 @@
+"""The vocabulary that tasks and policies share: key names, settings and errors."""

@@ -1,0 +1,37 @@
+"""Checks of the machine, made before any work starts."""
+
+import psutil
+import torch
+
+from commrl.core.errors import InputError
+
+
+def find_device(name: str | torch.device) -> torch.device:
+    """The named device with its index, or an error that says what this machine has."""
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        raise InputError(f"unknown device {name!r}; try cpu, cuda or cuda:1") from None
+    if device.type == "cpu":
+        return torch.device("cpu")
+    accelerator = torch.accelerator.current_accelerator()
+    kind = accelerator.type if accelerator else None
+    present = [f"{kind}:{index}" for index in range(torch.accelerator.device_count())]
+    device = torch.device(device.type, device.index or 0)
+    if str(device) not in present:
+        found = ", ".join(["cpu", *present])
+        raise InputError(f"device {str(name)!r} is not available; this machine has: {found}")
+    return device
+
+
+def require_room(setting: str, count: int, bytes_each: int, device: torch.device) -> None:
+    """Refuse `count` items that cannot fit in the device's memory, naming a count that would."""
+    if device.type == "cuda":
+        free = torch.cuda.mem_get_info(device)[0]
+    else:
+        free = psutil.virtual_memory().available
+    if count * bytes_each > free:
+        raise InputError(
+            f"{setting} = {count} needs about {count * bytes_each / 1e9:,.1f} GB, but {device} has "
+            f"{free / 1e9:,.1f} GB free; at most {free // bytes_each} would fit"
+        )

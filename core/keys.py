@@ -1,0 +1,68 @@
+"""Every key name, once. `*B` is any batch shape, `N` agents, `R` receivers (1 or `N`)."""
+
+Key = str | tuple[str, ...]
+
+AGENTS = "agents"
+
+# Written by tasks.
+OBSERVATION = (AGENTS, "observation")  # [*B, N, O], or compact: see `core.compact`
+ACTION_MASK = (AGENTS, "action_mask")  # [*B, N, A], True where legal
+ALIVE = (AGENTS, "alive")  # [*B, N, 1]
+IS_INIT = (AGENTS, "is_init")  # [*B, N, 1], True as an episode or this agent's life starts
+AGENT_TERMINATED = (AGENTS, "terminated")  # [*B, N, 1], True as this agent's life ends
+TEAM = (AGENTS, "team")  # [*B, N]
+REWARD = (AGENTS, "reward")  # [*B, N, 1], under "next"
+STATE = "state"  # [*B, S], for training only
+SUCCESS = "success"  # [*B, 1], read at an episode's last step
+STATS = "stats"  # optional group of [*B, 1] task figures, read at an episode's last step
+DONE = "done"
+TERMINATED = "terminated"
+TRUNCATED = "truncated"
+
+# Written by the collector.
+VALID = "valid"  # [*B, 1], True on a real step of a running episode
+
+# Written by parts.
+EMBEDDING = (AGENTS, "embedding")  # [*B, N, W]
+HIDDEN = (AGENTS, "hidden")  # [*B, N, W]
+CELL = (AGENTS, "cell")  # [*B, N, W], an LSTM's second state
+MESSAGE = (AGENTS, "message")  # [*B, N, D]
+IMPORTANCE = (AGENTS, "importance")  # [*B, N, 1]
+SALIENCE = (AGENTS, "salience")  # [*B, N, 1], importance on the scale that attention uses
+SENT = (AGENTS, "sent")  # [*B, N, 1], True or 1 where the gate is open
+DELIVERED = ("channel", "delivered")  # [*B, R, N], True where receiver r got sender n
+CONSENSUS = (AGENTS, "consensus")  # [*B, N, D]
+INBOX = (AGENTS, "inbox")  # [*B, N, D]
+ACTION_VALUE = (AGENTS, "action_value")  # [*B, N, A]
+LOGITS = (AGENTS, "logits")  # [*B, N, A]
+VALUE = (AGENTS, "value")  # [*B, N, 1]
+ACTION = (AGENTS, "action")  # [*B, N]
+
+# Any number of parts and rounds may write these [*B, N, 1] keys; a policy pools them.
+BITS = (AGENTS, "bits")
+LOG_PROB = (AGENTS, "log_prob")  # of a draw that a policy gradient should train
+ENTROPY = (AGENTS, "entropy")
+BONUS = (AGENTS, "bonus")  # intrinsic reward
+AUX_LOSS = (AGENTS, "aux_loss")  # trained beside the learner's loss
+SEND_RATE = (AGENTS, "send_rate")
+SYNCHRONY = (AGENTS, "synchrony")
+SUMMED = (BITS, LOG_PROB, ENTROPY, BONUS, AUX_LOSS)
+AVERAGED = (SEND_RATE, SYNCHRONY)
+
+
+def path(key: Key) -> tuple[str, ...]:
+    return (key,) if isinstance(key, str) else key
+
+
+def name(key: Key) -> str:
+    return "/".join(path(key))
+
+
+def after(key: Key) -> tuple[str, ...]:
+    """Where `key` lies after the step."""
+    return ("next", *path(key))
+
+
+def received(key: Key) -> tuple[str, ...]:
+    """Where a channel delivers `key`: [*B, R, N, D], zero where nothing arrived."""
+    return ("channel", path(key)[-1])

@@ -1,0 +1,118 @@
+"""Typed, range-checked settings. Flags, TOML files and stored runs all pass through here."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator, Mapping
+from types import NoneType, UnionType
+from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
+
+from commrl.core.errors import InputError, unknown_name
+
+_WORDS = {"true": True, "false": False, "none": None}
+_KINDS = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a finite number",
+    str: "text",
+    NoneType: "none",
+}
+
+
+def setting(default: Any, help: str, low: float = -math.inf, high: float = math.inf) -> Any:
+    """Declare a dataclass field with its help text and its inclusive range."""
+    return dataclasses.field(default=default, metadata={"help": help, "range": (low, high)})
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Base of frozen settings. Each `setting` is checked once, when the object is made."""
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            if field.metadata:
+                value = _checked(field, _hints(type(self))[field.name], getattr(self, field.name))
+                object.__setattr__(self, field.name, value)
+
+
+S = TypeVar("S", bound=Settings)
+
+
+def walk(settings: Settings, prefix: str = "") -> Iterator[tuple[str, Any, str]]:
+    """Yield each setting's dotted name, value and help text."""
+    for field in dataclasses.fields(settings):
+        value = getattr(settings, field.name)
+        if isinstance(value, Settings):
+            yield from walk(value, f"{prefix}{field.name}.")
+        elif field.metadata:
+            choices = _choices(_hints(type(settings))[field.name])
+            listed = f" ({', '.join(choices)})" if choices else ""
+            yield prefix + field.name, value, field.metadata["help"] + listed
+
+
+def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Turn `{"gate": {"rate": 1}}` into `{"gate.rate": 1}`; hyphens count as underscores."""
+    flat = {}
+    for name, value in nested.items():
+        name = prefix + name.replace("-", "_")
+        flat.update(flatten(value, f"{name}.") if isinstance(value, Mapping) else {name: value})
+    return flat
+
+
+def override(settings: S, changes: Mapping[str, Any], prefix: str = "") -> S:
+    """Copy `settings` with `changes`, given by dotted name. Text is read as the field's type."""
+    known = [name for name, _, _ in walk(settings, prefix)]
+    for name in changes:
+        if name not in known:
+            same_field = [k for k in known if k.endswith("." + name.rpartition(".")[2])]
+            raise unknown_name("setting", name, same_field or known)
+    updates = {}
+    for field in dataclasses.fields(settings):
+        name, value = prefix + field.name, getattr(settings, field.name)
+        if isinstance(value, Settings):
+            inner = {k: v for k, v in changes.items() if k.startswith(f"{name}.")}
+            updates[field.name] = override(value, inner, f"{name}.")
+        elif name in changes:
+            hint = _hints(type(settings))[field.name]
+            updates[field.name] = _checked(field, hint, changes[name], prefix)
+    return dataclasses.replace(settings, **updates)
+
+
+@functools.cache
+def _hints(cls: Any) -> dict[str, Any]:
+    return get_type_hints(cls)
+
+
+def _choices(hint: Any) -> tuple[str, ...]:
+    return get_args(hint) if get_origin(hint) is Literal else ()
+
+
+def _checked(field: dataclasses.Field, hint: Any, given: Any, prefix: str = "") -> Any:
+    name = prefix + field.name
+    if choices := _choices(hint):
+        if given not in choices:
+            raise unknown_name(name, str(given), choices)
+        return given
+    kinds = get_args(hint) if isinstance(hint, UnionType) else (hint,)
+    value = given.item() if hasattr(given, "item") else given
+    if isinstance(value, str) and str not in kinds:
+        value = _read(value)
+    if type(value) is float and int in kinds and value.is_integer():
+        value = int(value)
+    if type(value) not in kinds and not (type(value) is int and float in kinds):
+        wanted = " or ".join(_KINDS[kind] for kind in kinds)
+        raise InputError(f"{name} must be {wanted}, got {given!r}")
+    if type(value) in (int, float):
+        low, high = field.metadata["range"]
+        if not (low <= value <= high and abs(value) < 1e300):
+            raise InputError(f"{name} must be finite and in [{low:g}, {high:g}], got {given}")
+        return float(value) if float in kinds else value
+    return value
+
+
+def _read(text: str) -> Any:
+    """Read a flag's value; text that is no number or keyword comes back as it is."""
+    try:
+        return float(text)
+    except ValueError:
+        return _WORDS.get(text.strip().lower(), text)

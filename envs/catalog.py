@@ -1,0 +1,58 @@
+"""The built-in tasks, by name."""
+
+from typing import Any
+
+import torch
+
+from commrl.core.devices import find_device
+from commrl.core.errors import InputError, unknown_name
+from commrl.core.settings import Settings, override
+from commrl.envs.task_env import TaskEnv
+from commrl.envs.tasks import predator_prey, traffic_junction
+from commrl.envs.tasks.base import Task
+from commrl.envs.tasks.beacon import Beacon, BeaconOptions
+from commrl.envs.tasks.blocker import Blocker, BlockerOptions
+from commrl.envs.tasks.spread import Spread, SpreadOptions
+
+MAX_ENVS = 2**20
+
+TASKS: dict[str, tuple[type[Task], Settings]] = {
+    "spread": (Spread, SpreadOptions()),
+    "blocker": (Blocker, BlockerOptions()),
+    "beacon": (Beacon, BeaconOptions()),
+    **{
+        f"predator-prey/{name}": (predator_prey.PredatorPrey, options)
+        for name, options in predator_prey.PRESETS.items()
+    },
+    **{
+        f"traffic-junction/{name}": (traffic_junction.TrafficJunction, options)
+        for name, options in traffic_junction.PRESETS.items()
+    },
+}
+
+
+def default_options(name: str) -> Settings:
+    """The options that the named task has unless told otherwise."""
+    if name not in TASKS:
+        raise unknown_name("task", name, TASKS)
+    return TASKS[name][1]
+
+
+def make(
+    name: str,
+    num_envs: int = 1,
+    seed: int = 0,
+    device: str | torch.device = "cpu",
+    *,
+    compact: bool = False,
+    **options: Any,
+) -> TaskEnv:
+    """Build `num_envs` copies of a task as one batched TorchRL environment.
+
+    With `compact`, tasks that have wide one-hot observations give them as index and value.
+    """
+    chosen = override(default_options(name), options)
+    if not isinstance(num_envs, int) or not 1 <= num_envs <= MAX_ENVS:
+        raise InputError(f"num_envs must be a whole number in [1, {MAX_ENVS}], got {num_envs!r}")
+    task = TASKS[name][0](chosen, find_device(device))
+    return TaskEnv(task, num_envs, seed, compact=compact)

@@ -1,0 +1,151 @@
+"""A task's rules as a TorchRL environment."""
+
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+from torchrl.data import Bounded, Categorical, Composite, Unbounded
+from torchrl.envs import EnvBase
+
+from commrl.core import compact as compact_form
+from commrl.core import keys
+from commrl.core.devices import require_room
+from commrl.core.errors import InputError
+from commrl.envs.tasks.base import Task, World, WindowTask
+
+
+class TaskEnv(EnvBase):
+    """`num_envs` copies of a task, stepped together. Honours `_reset` and `_step` masks."""
+
+    def __init__(self, task: Task, num_envs: int, seed: int, *, compact: bool = False) -> None:
+        super().__init__(device=task.device, batch_size=[num_envs])
+        self.task = task
+        self.n_agents, self.n_actions = task.n_agents, task.n_actions
+        self.obs_size, self.horizon = task.obs_size, task.horizon
+        self._compact_task = task if compact and isinstance(task, WindowTask) else None
+        width = 2 * self._compact_task.entries if self._compact_task else task.obs_size
+        require_room("num_envs", num_envs, 16 * task.n_agents * width, task.device)
+        self._generator = torch.Generator(task.device).manual_seed(seed)
+        self.world = self._started(num_envs, None)
+        self._set_seed(seed)
+        self._make_specs()
+
+    def set_progress(self, progress: float) -> None:
+        """Move the task's curriculum, if it has one, to this share of a run's schedule."""
+        self.task.set_progress(progress)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"generator": self._generator.get_state(), "world": dict(self.world)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._generator.set_state(state["generator"])
+        self.world = {name: value.to(self.device) for name, value in state["world"].items()}
+
+    def _set_seed(self, seed: int | None) -> None:
+        if seed is not None:
+            self._generator.manual_seed(seed)
+
+    def _started(self, num_envs: int, previous: World | None) -> World:
+        world = {
+            "step": torch.zeros(num_envs, dtype=torch.long, device=self.device),
+            "terminated": torch.zeros(num_envs, dtype=torch.bool, device=self.device),
+            "success": torch.zeros(num_envs, dtype=torch.bool, device=self.device),
+        }
+        return world | self.task.start(num_envs, self._generator, previous)
+
+    def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
+        mask = None if tensordict is None else tensordict.get("_reset", None)
+        self._adopt(self._started(self.batch_size[0], self.world), mask)
+        return self._outputs({})
+
+    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        action = tensordict.get(keys.ACTION)
+        self._check(action)
+        noise = self.task.draw(len(action), self._generator)
+        changes, reward = self.task.step(self.world, action, noise)
+        mask = tensordict.get("_step", None)
+        self._adopt(changes | {"step": self.world["step"] + 1}, mask)
+        if mask is not None:
+            reward = reward * mask.view(-1, 1)
+        return self._outputs({"reward": reward.unsqueeze(-1)})
+
+    def _check(self, action: Tensor | None) -> None:
+        shape = (*self.batch_size, self.n_agents)
+        if action is None or action.shape != shape or action.dtype != torch.long:
+            raise InputError(f"{keys.name(keys.ACTION)} must be an int64 tensor of shape {shape}")
+        # Reading values would stall an accelerator at every step.
+        if action.is_cpu:
+            low, high = action.aminmax()
+            if int(low) < 0 or int(high) >= self.n_actions:
+                raise InputError(f"{keys.name(keys.ACTION)} must be in [0, {self.n_actions - 1}]")
+
+    def _adopt(self, changes: World, mask: Tensor | None) -> None:
+        if mask is not None:
+            changes = {
+                name: value.where(mask.view(-1, *[1] * (value.ndim - 1)), self.world[name])
+                for name, value in changes.items()
+            }
+        self.world = self.world | changes
+
+    def _outputs(self, extra: dict[str, Tensor]) -> TensorDictBase:
+        # TorchRL writes into what it is given, so no output may share memory with the world.
+        world, task, device = self.world, self.task, self.device
+        shape = (*self.batch_size, self.n_agents)
+        terminated = world["terminated"].unsqueeze(-1).clone()
+        done = terminated | (world["step"] >= self.horizon).unsqueeze(-1)
+        alive, born, left = task.lives(world)
+        if self._compact_task:
+            index, value = self._compact_task.observe_compact(world)
+            observation = TensorDict({compact_form.INDEX: index, compact_form.VALUE: value}, shape)
+        else:
+            observation = task.observe(world)
+        agents = {
+            keys.OBSERVATION[1]: observation,
+            keys.ACTION_MASK[1]: torch.ones(
+                *shape, task.n_actions, dtype=torch.bool, device=device
+            ),
+            keys.ALIVE[1]: alive.unsqueeze(-1),
+            keys.IS_INIT[1]: born.unsqueeze(-1),
+            keys.AGENT_TERMINATED[1]: left.unsqueeze(-1),
+            keys.TEAM[1]: task.teams.repeat(shape[0], 1),
+        }
+        root = {
+            keys.AGENTS: TensorDict(agents | extra, shape, device=device),
+            keys.STATE: task.state(world),
+            keys.SUCCESS: world["success"].unsqueeze(-1).clone(),
+            keys.DONE: done,
+            keys.TERMINATED: terminated,
+            keys.TRUNCATED: done ^ terminated,
+        }
+        if task.stats:
+            root[keys.STATS] = {name: world[name].unsqueeze(-1).float() for name in task.stats}
+        return TensorDict(root, self.batch_size, device=device)
+
+    def _make_specs(self) -> None:
+        device, batch = self.device, self.batch_size
+        shape = (*batch, self.n_agents)
+        sample = self._outputs({})
+        ends = (keys.DONE, keys.TERMINATED, keys.TRUNCATED)
+        self.done_spec = _spec_like(sample.select(*ends))
+        # One agent's end is an observation: as a done key, TorchRL would reset on it.
+        spec = _spec_like(sample.exclude(*ends))
+        spec[keys.TEAM] = Categorical(int(self.task.teams.max()) + 1, shape, device=device)
+        spec[keys.STATE] = Bounded(0, self.task.state_high, sample[keys.STATE].shape, device=device)
+        self.observation_spec = spec
+
+        def per_agent(key: tuple[str, str], leaf: Any) -> Composite:
+            group = Composite({key[1]: leaf}, shape=shape, device=device)
+            return Composite({key[0]: group}, shape=batch, device=device)
+
+        self.action_spec = per_agent(keys.ACTION, Categorical(self.n_actions, shape, device=device))
+        self.reward_spec = per_agent(keys.REWARD, Unbounded((*shape, 1), device=device))
+
+
+def _spec_like(sample: TensorDictBase | Tensor) -> Any:
+    if not isinstance(sample, Tensor):
+        specs = {name: _spec_like(value) for name, value in sample.items()}
+        return Composite(specs, shape=sample.shape, device=sample.device)
+    if sample.dtype == torch.bool:
+        return Categorical(2, sample.shape, dtype=torch.bool, device=sample.device)
+    return Unbounded(sample.shape, dtype=sample.dtype, device=sample.device)

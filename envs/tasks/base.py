@@ -1,0 +1,79 @@
+"""What a task's rules provide. `B` is environments and `N` agents."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import torch
+from torch import Generator, Tensor
+
+from commrl.core.compact import scatter
+
+MAX_HORIZON = 10_000
+
+# Tensors with B first. The caller adds and counts `step`; `terminated` and `success` start False.
+World = dict[str, Tensor]
+
+
+class Task(ABC):
+    """Rules as pure functions of a `World`: they never write into one, and `step` draws nothing."""
+
+    n_agents: int
+    n_actions: int
+    obs_size: int
+    horizon: int
+    state_high: float = 1.0
+    stats: tuple[str, ...] = ()  # world entries that evaluation reports
+
+    def __init__(self, options: Any, device: torch.device) -> None:
+        self.options, self.device = options, device
+        self.horizon = options.horizon
+        self.setup()
+        self.teams = torch.tensor(self.team_of_each_agent(), device=device)
+
+    @abstractmethod
+    def setup(self) -> None:
+        """Set the sizes and build the look-up tables."""
+
+    @abstractmethod
+    def start(self, count: int, generator: Generator, previous: World | None) -> World:
+        """Begin `count` episodes; `previous` is how the last ones ended."""
+
+    @abstractmethod
+    def step(self, world: World, action: Tensor, noise: World) -> tuple[World, Tensor]:
+        """Apply action [B, N]; return the entries that changed, and reward [B, N]."""
+
+    @abstractmethod
+    def observe(self, world: World) -> Tensor:
+        """[B, N, obs_size]."""
+
+    @abstractmethod
+    def state(self, world: World) -> Tensor:
+        """[B, S] in [0, state_high], for training only."""
+
+    def draw(self, count: int, generator: Generator) -> World:
+        """One step's randomness. It ignores the world, so all policies meet the same episodes."""
+        return {}
+
+    def lives(self, world: World) -> tuple[Tensor, Tensor, Tensor]:
+        """Who is alive, whose life has just begun and whose has just ended; each [B, N]."""
+        alive = torch.ones(len(world["step"]), self.n_agents, dtype=torch.bool, device=self.device)
+        return alive, alive & (world["step"] == 0)[:, None], alive & world["terminated"][:, None]
+
+    def team_of_each_agent(self) -> list[int]:
+        return [0] * self.n_agents
+
+    def set_progress(self, progress: float) -> None:  # noqa: B027
+        """Follow a curriculum; most tasks have none."""
+
+
+class WindowTask(Task):
+    """A task whose observation is wide and mostly zero."""
+
+    entries: int  # K, the most entries that are not zero
+
+    @abstractmethod
+    def observe_compact(self, world: World) -> tuple[Tensor, Tensor]:
+        """Index (int32) and value, each [B, N, K]."""
+
+    def observe(self, world: World) -> Tensor:
+        return scatter(*self.observe_compact(world), self.obs_size)
