@@ -12,7 +12,7 @@ from commrl.core import compact as compact_form
 from commrl.core import keys
 from commrl.core.devices import require_room
 from commrl.core.errors import InputError
-from commrl.envs.tasks.base import Task, World, WindowTask
+from commrl.envs.tasks.base import Task, WindowTask, World
 
 
 class TaskEnv(EnvBase):

@@ -1,0 +1,1 @@
+"""Policies, losses, settings and the services of a run."""

@@ -1,0 +1,75 @@
+"""Who is heard. Each aggregator turns what was received into an inbox [*B, N, D]."""
+
+import torch
+from torch import Tensor
+
+from commrl.components.channel import own, per_agent
+from commrl.components.part import Chain, Part
+from commrl.core import keys
+from commrl.core.keys import Key
+
+WEIGHTS = ("channel", "weights")  # [*B, R, N]
+RECEIVED = keys.received(keys.MESSAGE)
+
+
+def mean_inbox(received: Tensor, delivered: Tensor, include_own: bool) -> Tensor:
+    """Average what arrived; zero if nothing did. Linear in N on a broadcast channel.
+
+    received [*B, R, N, D], delivered [*B, R, N] -> [*B, N, D]
+    """
+    heard = delivered.unsqueeze(-1).float()
+    total, count = received.sum(-2), heard.sum(-2)
+    if not include_own:
+        total, count = total - own(received), count - own(heard)
+    return per_agent(total / count.clamp(min=1), received.shape[-2])
+
+
+def delivered_softmax(score: Tensor, delivered: Tensor) -> Tensor:
+    """A softmax over the senders that were delivered; score and delivered are [*B, R, N].
+
+    The others get 1 / N. It multiplies zeros, and gives a closed straight-through gate a gradient.
+    """
+    weights = score.masked_fill(~delivered, torch.finfo(score.dtype).min).softmax(-1)
+    return weights.where(delivered, 1 / delivered.shape[-1])
+
+
+class MeanInbox(Part):
+    """The plain mean of the messages that arrived, by default of the other agents' only."""
+
+    def __init__(self, include_own: bool = False) -> None:
+        super().__init__([RECEIVED, keys.DELIVERED], [keys.INBOX])
+        self.include_own = include_own
+
+    def compute(self, received: Tensor, delivered: Tensor) -> Tensor:
+        return mean_inbox(received, delivered, self.include_own)
+
+
+class ImportanceWeights(Part):
+    """α = softmax(score) over what arrived.
+
+    With `count_silent` it runs over all living agents as in the paper, a missing score being 0.
+    """
+
+    def __init__(self, score: Key = keys.SALIENCE, count_silent: bool = False) -> None:
+        super().__init__([keys.received(score), keys.DELIVERED, keys.ALIVE], [WEIGHTS])
+        self.count_silent = count_silent
+
+    def compute(self, score: Tensor, delivered: Tensor, alive: Tensor) -> Tensor:
+        return delivered_softmax(score.squeeze(-1), alive.mT if self.count_silent else delivered)
+
+
+class WeightedSum(Part):
+    """inbox = Σ weight · message."""
+
+    def __init__(self) -> None:
+        super().__init__([RECEIVED, WEIGHTS], [keys.INBOX])
+
+    def compute(self, received: Tensor, weights: Tensor) -> Tensor:
+        return per_agent((weights.unsqueeze(-1) * received).sum(-2), received.shape[-2])
+
+
+class ImportanceAttention(Chain):
+    """IMMAC's `c = Σ α_i · sent_i · h_i`, the receiver's own term included."""
+
+    def __init__(self, score: Key = keys.SALIENCE, count_silent: bool = False) -> None:
+        super().__init__(ImportanceWeights(score, count_silent), WeightedSum())

@@ -1,0 +1,67 @@
+"""The one place where anything passes between agents."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from commrl.components.part import Chain, Part
+from commrl.core import keys
+from commrl.core.keys import Key
+
+BITS_PER_VALUE = 32
+ON_AIR = (keys.AGENTS, "on_air")  # [*B, N, 1], 1 where a living agent's gate is open
+
+
+class Link(Part):
+    """Deliver every living sender to everyone. Keeps a straight-through gate's gradient."""
+
+    def __init__(self) -> None:
+        super().__init__([keys.SENT, keys.ALIVE], [ON_AIR, keys.DELIVERED])
+
+    def compute(self, sent: Tensor, alive: Tensor) -> tuple[Tensor, Tensor]:
+        on_air = (sent * alive).float()
+        return on_air, on_air.bool().mT
+
+
+class Carrier(Part):
+    """Pass `key` on, as zeros where it was not sent, so that no receiver can read it."""
+
+    def __init__(self, key: Key) -> None:
+        super().__init__([key, ON_AIR], [keys.received(key)])
+
+    def compute(self, value: Tensor, on_air: Tensor) -> Tensor:
+        return (value * on_air).unsqueeze(-3)
+
+
+class Meter(Part):
+    """Count each agent's bits from the width of what it really sends. A broadcast counts once."""
+
+    def __init__(self, payload: Sequence[Key]) -> None:
+        super().__init__([ON_AIR, *payload], [keys.BITS, keys.SEND_RATE])
+
+    def compute(self, on_air: Tensor, *payload: Tensor) -> tuple[Tensor, Tensor]:
+        on_air = on_air.detach()
+        return on_air * (BITS_PER_VALUE * sum(value.shape[-1] for value in payload)), on_air
+
+
+class BroadcastChannel(Chain):
+    """A perfect link that carries `payload` from each open gate to all, the sender included.
+
+    It writes `delivered` [*B, 1, N], each payload key as received [*B, 1, N, D], `bits` and
+    `send_rate`. The 1 is the receiver axis, on which a channel with separate links has N.
+    """
+
+    def __init__(self, payload: Sequence[Key] = (keys.MESSAGE,)) -> None:
+        super().__init__(Link(), *map(Carrier, payload), Meter(payload))
+
+
+def own(per_link: Tensor) -> Tensor:
+    """What each agent got from itself: [*B, R, N, D] -> [*B, N, D]."""
+    if per_link.shape[-3] == 1:
+        return per_link.squeeze(-3)
+    return per_link.diagonal(dim1=-3, dim2=-2).mT
+
+
+def per_agent(per_receiver: Tensor, agents: int) -> Tensor:
+    """[*B, R, D] -> [*B, N, D]."""
+    return per_receiver.expand(*per_receiver.shape[:-2], agents, -1)

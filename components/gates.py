@@ -1,0 +1,135 @@
+"""Who speaks. Each gate writes `sent` [*B, N, 1]; the channel silences the dead."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from commrl.components.encoders import Projection
+from commrl.components.part import Chain, Part
+from commrl.components.running import Running
+from commrl.core import keys
+from commrl.core.keys import Key
+
+LOGIT = (keys.AGENTS, "gate_logit")
+OPENED = (keys.AGENTS, "gate_opened")
+
+# The noise that breaks a rate gate's ties, as a share of the scores' standard deviation.
+DITHER = 0.05
+
+
+class OpenGate(Part):
+    """Always send."""
+
+    def __init__(self) -> None:
+        super().__init__([keys.ALIVE], [keys.SENT])
+
+    def compute(self, alive: Tensor) -> Tensor:
+        return torch.ones_like(alive)
+
+
+class RandomGate(Part):
+    """Send with probability `rate`, whatever is seen: the control for any other gate."""
+
+    def __init__(self, rate: float) -> None:
+        super().__init__([keys.ALIVE], [keys.SENT])
+        self.rate = rate
+
+    def compute(self, alive: Tensor) -> Tensor:
+        return torch.rand(alive.shape, device=alive.device) < self.rate
+
+
+class ThresholdGate(Part):
+    """Send if importance ≥ δ, as in the IMMAC paper."""
+
+    def __init__(self, threshold: float) -> None:
+        super().__init__([keys.IMPORTANCE], [keys.SENT])
+        self.threshold = threshold
+
+    def compute(self, importance: Tensor) -> Tensor:
+        return importance >= self.threshold
+
+
+class RateGate(Part):
+    """Send the most important share `rate` of steps: δ follows a running quantile.
+
+    Discrete observations give many equal scores, so a little noise breaks the ties.
+    Until its first `adapt`, the gate opens at random.
+    """
+
+    def __init__(self, rate: float) -> None:
+        super().__init__([keys.IMPORTANCE], [keys.SENT])
+        self.rate = rate
+        self.cut = Running(0.0, 0.0)  # δ and the noise's size
+
+    def compute(self, importance: Tensor) -> Tensor:
+        threshold, dither = self.cut.values
+        uniform = torch.rand_like(importance)
+        chance = uniform < self.rate
+        if self.rate in (0, 1):
+            return chance
+        return (importance + dither * uniform >= threshold).where(self.cut.samples > 0, chance)
+
+    def adapt(self, importance: Tensor) -> None:
+        scores = importance.flatten().float()
+        deviation, mean = torch.std_mean(scores, correction=0)
+        dither = DITHER * deviation + 1e-3 * mean.abs() + 1e-20
+        rank = min(int((1 - self.rate) * len(scores)) + 1, len(scores))
+        threshold = (scores + dither * torch.rand_like(scores)).kthvalue(rank).values
+        self.cut.update(len(scores), threshold, dither)
+
+
+class BernoulliDraw(Part):
+    """Open with probability σ(logit), in evaluation too."""
+
+    replayed = True
+
+    def __init__(self, writes: Key) -> None:
+        super().__init__([LOGIT], [writes])
+
+    def compute(self, logit: Tensor) -> Tensor:
+        return torch.rand_like(logit) < logit.sigmoid()
+
+
+class BernoulliLikelihood(Part):
+    """The draw's log-probability, for a policy gradient."""
+
+    def __init__(self) -> None:
+        super().__init__([LOGIT, keys.SENT], [keys.LOG_PROB])
+
+    def compute(self, logit: Tensor, sent: Tensor) -> Tensor:
+        return logsigmoid(logit.where(sent, -logit))
+
+
+class StraightThrough(Part):
+    """The draw as 0 or 1, with the gradient of its probability."""
+
+    replayed = False
+
+    def __init__(self) -> None:
+        super().__init__([LOGIT, OPENED], [keys.SENT])
+
+    def compute(self, logit: Tensor, opened: Tensor) -> Tensor:
+        chance = logit.sigmoid()
+        return opened + (chance - chance.detach())
+
+
+class LearnedGate(Chain):
+    """A sampled gate on `reads` [*B, N, width].
+
+    It writes a `log_prob` for a policy gradient. With `straight_through`, which value learners
+    need, it learns from the receivers' gradients instead.
+    """
+
+    def __init__(
+        self,
+        width: int,
+        agents: int | None = None,
+        *,
+        reads: Key = keys.HIDDEN,
+        straight_through: bool = False,
+    ) -> None:
+        logit = Projection(reads, LOGIT, width, 1, agents)
+        if straight_through:
+            super().__init__(logit, BernoulliDraw(OPENED), StraightThrough())
+        else:
+            super().__init__(logit, BernoulliDraw(keys.SENT), BernoulliLikelihood())

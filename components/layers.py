@@ -1,0 +1,81 @@
+"""Plain layers under the parts. `agents=N` gives each agent weights of its own."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from commrl.core import compact
+
+# Up to this size, a dense product beats looking rows up.
+_DENSE_UP_TO = 64
+
+
+def tanh(x: Tensor) -> Tensor:
+    """tanh by way of the sigmoid, whose CPU kernel is several times faster."""
+    half = (x + x).sigmoid_()
+    return (half + half).sub_(1)
+
+
+class AgentLinear(nn.Module):
+    """[*B, N, inputs] -> [*B, N, outputs]. Weights start uniform in ±gain / √inputs."""
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        agents: int | None = None,
+        *,
+        gain: float = 1.0,
+        bias: bool = True,
+    ) -> None:
+        super().__init__()
+        self.inputs, self.agents = inputs, agents
+        each = () if agents is None else (agents,)
+        bound = inputs**-0.5
+        self.weight = nn.Parameter(
+            torch.empty(*each, inputs, outputs).uniform_(-1, 1) * gain * bound
+        )
+        offset = torch.empty(*each, outputs).uniform_(-bound, bound)
+        self.bias = nn.Parameter(offset) if bias else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.agents is not None:
+            return self._biased(torch.einsum("...ni,nio->...no", x, self.weight))
+        if x.stride(-2) == 0:
+            # All agents hold the same row, as with a broadcast inbox: one product serves them.
+            one = functional.linear(x[..., :1, :].contiguous(), self.weight.T, self.bias)
+            return one.expand(*x.shape[:-1], -1)
+        return functional.linear(x, self.weight.T, self.bias)
+
+    def _biased(self, y: Tensor) -> Tensor:
+        bias = self.bias
+        return y if bias is None else y + bias
+
+
+class ObservationLinear(AgentLinear):
+    """An `AgentLinear` that gives one result for an observation's dense and compact forms."""
+
+    def forward(self, x: compact.Observation) -> Tensor:
+        if isinstance(x, Tensor) or self.inputs <= _DENSE_UP_TO:
+            return super().forward(compact.dense(x, self.inputs))
+        index, value = x[compact.INDEX], x[compact.VALUE]
+        if self.agents is not None:
+            agent = torch.arange(self.agents, dtype=index.dtype, device=index.device)
+            index = index + self.inputs * agent[:, None]
+        rows = functional.embedding_bag(
+            index.flatten(0, -2),
+            self.weight.flatten(0, -2),
+            per_sample_weights=value.flatten(0, -2),
+            mode="sum",
+        )
+        return self._biased(rows.unflatten(0, index.shape[:-1]))
+
+
+def mlp(first: AgentLinear, *widths: int) -> nn.Sequential:
+    """`first`, then a ReLU and a layer for each of `widths`."""
+    layers: list[nn.Module] = [first]
+    inputs = first.weight.shape[-1]
+    for width in widths:
+        layers += [nn.ReLU(), AgentLinear(inputs, width, first.agents)]
+        inputs = width
+    return nn.Sequential(*layers)

@@ -1,0 +1,79 @@
+"""IMMAC's importance: how badly a trained network predicts a frozen random one (RND)."""
+
+import torch
+from torch import Tensor
+
+from commrl.components.layers import ObservationLinear, mlp
+from commrl.components.part import Chain, Part
+from commrl.components.running import Running
+from commrl.core import keys
+from commrl.core.compact import Observation
+
+ERROR = (keys.AGENTS, "prediction_error")
+
+
+class PredictionError(Part):
+    """Write `|f(o) - g(o)|²`, averaged over outputs, and the same as the loss that trains `g`."""
+
+    def __init__(
+        self, obs_size: int, width: int, lr: float, weight_decay: float, gain: float
+    ) -> None:
+        super().__init__([keys.OBSERVATION], [ERROR, keys.AUX_LOSS])
+        self.target = mlp(ObservationLinear(obs_size, width, gain=gain), width).requires_grad_(
+            False
+        )
+        self.predictor = mlp(ObservationLinear(obs_size, width, gain=gain), width, width)
+        self.optimizer_options = {"lr": lr, "weight_decay": weight_decay}
+
+    def compute(self, observation: Observation) -> tuple[Tensor, Tensor]:
+        error = (self.target(observation) - self.predictor(observation)).square().mean(-1, True)
+        return error, error
+
+
+class Importance(Part):
+    """Take the error as the importance. No gradient passes, so no task loss reaches RND."""
+
+    replayed = True
+
+    def __init__(self) -> None:
+        super().__init__([ERROR], [keys.IMPORTANCE])
+
+    def compute(self, error: Tensor) -> Tensor:
+        return error.detach()
+
+
+class RNDScorer(Chain):
+    """Read the observation; write importance [*B, N, 1] and the predictor's `aux_loss`.
+
+    Weight decay makes the predictor forget what it rarely sees, so rare events stay novel.
+    """
+
+    def __init__(
+        self,
+        obs_size: int,
+        width: int = 32,
+        lr: float = 1e-3,
+        weight_decay: float = 1.0,
+        gain: float = 1.0,
+    ) -> None:
+        super().__init__(PredictionError(obs_size, width, lr, weight_decay, gain), Importance())
+
+
+class Salience(Part):
+    """Standardise importance for a softmax, which raw errors are too small to move."""
+
+    replayed = True
+
+    def __init__(self, temperature: float = 1.0) -> None:
+        super().__init__([keys.IMPORTANCE], [keys.SALIENCE])
+        self.temperature = temperature
+        self.moments = Running(0.0, 1.0)
+
+    def compute(self, importance: Tensor) -> Tensor:
+        mean, deviation = self.moments.values
+        return (importance - mean) / (self.temperature * deviation + 1e-12)
+
+    def adapt(self, importance: Tensor) -> None:
+        deviation, mean = torch.std_mean(importance, correction=0)
+        # Equal scores have no spread; a floor keeps the next unequal one in range.
+        self.moments.update(len(importance), mean, deviation.maximum(1e-3 * mean.abs()))

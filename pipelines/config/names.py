@@ -1,0 +1,20 @@
+"""The methods, learners and presets."""
+
+METHODS = {
+    "immac": "novelty decides who speaks and who is heard",
+    "gin": "a zero-sum reward for reports that agree with the consensus",
+    "curious-gin": "GIN with that reward negated, paying for surprise",
+    "silent": "the same recurrent agent with no channel",
+}
+LEARNERS = {
+    "qmix": "Q-learning on the team's reward, with a monotonic mixer",
+    "vdn": "Q-learning on the team's reward, summing the agents' values",
+    "reinforce": "policy gradient with a baseline, on each agent's own return or the team's",
+}
+PRESETS = {
+    "tuned": "the best settings known for the task",
+    "paper": "the settings of the method's paper",
+}
+
+VALUE_LEARNERS = ("qmix", "vdn")
+SYNCHRONY_METHODS = ("gin", "curious-gin")

@@ -1,0 +1,84 @@
+"""From a method, a task and the user's changes to a `Config`."""
+
+import functools
+import tomllib
+from collections.abc import Iterator, Mapping
+from fnmatch import fnmatchcase
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from commrl import envs
+from commrl.core.errors import InputError, unknown_name
+from commrl.core.settings import flatten, override
+from commrl.pipelines.config import names
+from commrl.pipelines.config.schema import Config
+
+MAX_FILE_BYTES = 1_000_000
+
+
+def resolve(method: str, task: str, *changes: Mapping[str, Any]) -> Config:
+    """Apply the tuned defaults, then each of `changes` in turn, by dotted or nested name.
+
+    `changes` may also choose the `learner` and the `preset`.
+    """
+    layers = [flatten(layer) for layer in changes]
+    identity = {"method": method, "task": task, "preset": "tuned"}
+    for layer in layers:
+        identity |= {name: str(layer.pop(name)) for name in ("learner", "preset") if name in layer}
+        for name in ("method", "task"):
+            if (value := layer.pop(name, identity[name])) != identity[name]:
+                raise InputError(f"the settings are for {name} {value!r}, not {identity[name]!r}")
+    if "learner" not in identity:
+        identity["learner"] = list(_matching("choose", identity))[-1]["learner"]
+    base = untuned(identity)
+    merged: dict[str, Any] = {}
+    for layer in [*_matching("tune", identity), *layers]:
+        merged |= _displaced(layer) | layer
+    return override(base, merged)
+
+
+def untuned(identity: Mapping[str, str]) -> Config:
+    """The plain defaults for a method, task, learner and preset."""
+    known = {"method": names.METHODS, "learner": names.LEARNERS, "preset": names.PRESETS}
+    for kind, choices in known.items():
+        if identity[kind] not in choices:
+            raise unknown_name(kind, identity[kind], choices)
+    chosen: dict[str, Any] = {kind: identity[kind] for kind in (*known, "task")}
+    return Config(**chosen, env=envs.default_options(identity["task"]))
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    """A user's settings file."""
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise InputError(f"{path} is over {MAX_FILE_BYTES:,} bytes, too large for a settings file")
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {error}") from None
+
+
+@functools.cache
+def _rules() -> dict[str, list[dict[str, Any]]]:
+    return tomllib.loads((resources.files(__package__) / "defaults.toml").read_text("utf-8"))
+
+
+def _matching(table: str, identity: Mapping[str, str]) -> Iterator[dict[str, Any]]:
+    for rule in _rules()[table]:
+        if all(
+            any(fnmatchcase(identity[name], pattern) for pattern in patterns.split())
+            for name, patterns in rule.get("when", {}).items()
+        ):
+            yield flatten({name: value for name, value in rule.items() if name != "when"})
+
+
+def _displaced(layer: Mapping[str, Any]) -> dict[str, None]:
+    """A layer's choice of gate clears the earlier layers' settings that would contradict it."""
+    kind, cleared = layer.get("gate.kind"), []
+    if "gate.threshold" in layer or kind in ("learned", "open"):
+        cleared.append("gate.rate")
+    if "gate.rate" in layer or kind not in (None, "importance"):
+        cleared.append("gate.threshold")
+    return dict.fromkeys(cleared)

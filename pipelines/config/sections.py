@@ -1,0 +1,135 @@
+"""The sections of a run's settings. `defaults.toml` tunes these values per task and method."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from commrl.core.errors import InputError
+from commrl.core.settings import Settings, setting
+
+MAX_WIDTH = 4096
+MAX_FRAMES = 10**12
+
+
+@dataclass(frozen=True, kw_only=True)
+class Model(Settings):
+    memory: Literal["gru", "lstm"] = setting("gru", "the recurrent cell")
+    width: int = setting(64, "size of the memory", 1, MAX_WIDTH)
+    embedding: int = setting(64, "size of the layer before the memory; 0: none", 0, MAX_WIDTH)
+    head: int = setting(0, "size of the heads' hidden layer; 0: linear heads", 0, MAX_WIDTH)
+    input_gain: float = setting(1.0, "scale of the first layer's initial weights", 0, 1000)
+    agent_id: bool = setting(False, "append a one-hot agent id to the observation")
+    shared: bool = setting(True, "all agents use the same weights")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Message(Settings):
+    width: int | None = setting(None, "values in a message; none: the memory's size", 1, MAX_WIDTH)
+    rounds: int = setting(1, "exchanges per step", 1, 16)
+    remember: bool = setting(True, "the inbox feeds the memory as well as the head")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gate(Settings):
+    kind: Literal["importance", "learned", "random", "open"] = setting("importance", "who speaks")
+    rate: float | None = setting(None, "target share of steps with a message; none: 0.5", 0, 1)
+    threshold: float | None = setting(None, "a fixed δ on importance, in place of a rate", 0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.rate is not None and self.threshold is not None:
+            raise InputError("give gate.rate or gate.threshold, not both")
+        if self.threshold is not None and self.kind != "importance":
+            raise InputError(f"gate.threshold needs gate.kind importance, not {self.kind}")
+        if self.rate is not None and self.kind not in ("importance", "random"):
+            raise InputError(f"gate.rate needs gate.kind importance or random, not {self.kind}")
+
+    @property
+    def target_rate(self) -> float:
+        return 0.5 if self.rate is None else self.rate
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attention(Settings):
+    kind: Literal["importance", "mean"] = setting("importance", "how messages are weighed")
+    standardise: bool = setting(True, "standardise importance before the softmax")
+    temperature: float = setting(1.0, "divides standardised importance", 1e-3, 1e6)
+    count_silent: bool = setting(False, "silent agents stay in the softmax, with a score of 0")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Novelty(Settings):
+    width: int = setting(32, "size of RND's layers", 1, MAX_WIDTH)
+    lr: float = setting(1e-3, "the predictor's learning rate", 0, 1)
+    weight_decay: float = setting(1.0, "makes the predictor forget rare events", 0, 1000)
+    input_gain: float = setting(1.0, "scale of RND's initial input weights", 0, 1000)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gin(Settings):
+    eta: float = setting(0.15, "weight of synchrony in an agent's reward", -1000, 1000)
+    centred: bool = setting(True, "agents read the consensus minus ½")
+    gain: float = setting(4.0, "the inbox is gain × living agents × centred consensus", 0, 1000)
+    update_each_round: bool = setting(False, "update the memory in every round, not once a step")
+    spread: float = setting(0.0, "above 0, reports are actions sampled with this spread", 0, 100)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Train(Settings):
+    envs: int = setting(32, "episodes per collection", 1, 65536)
+    gamma: float = setting(0.99, "discount", 0, 1)
+    td_lambda: float = setting(0.9, "λ of the returns: 0 is one-step, 1 Monte Carlo", 0, 1)
+    reward_scale: float = setting(1.0, "multiplies rewards in the loss, not in metrics", 0)
+    bootstrap: bool = setting(True, "value continues past a time limit; false: it ends there")
+    schedule_frames: int | None = setting(
+        None, "frames that schedules and curricula span; none: the first budget", 1, MAX_FRAMES
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Optim(Settings):
+    kind: Literal["adam", "rmsprop"] = setting("adam", "the optimiser")
+    lr: float = setting(2e-3, "learning rate", 0)
+    final_lr_share: float = setting(
+        0.1, "lr falls to this share in the schedule's second half", 0, 1
+    )
+    clip: float = setting(10.0, "largest gradient norm", 1e-6)
+    smoothing: float = setting(0.99, "RMSprop's α", 0, 0.999999)
+    eps: float = setting(1e-8, "added to the optimiser's denominator", 1e-16, 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Q(Settings):
+    buffer: int = setting(2048, "episodes kept for replay", 1, 10**8)
+    batch: int = setting(32, "episodes per update", 1, 65536)
+    updates: int = setting(4, "updates per collection", 1, 10_000)
+    target_every: int = setting(10, "updates between copies to the target network", 1, 10**9)
+    double: bool = setting(True, "the online network picks the target's action")
+    mixer: int = setting(32, "size of QMIX's mixing layer", 1, MAX_WIDTH)
+    epsilon_start: float = setting(1.0, "first chance of a random action", 0, 1)
+    epsilon_end: float = setting(0.05, "last chance of a random action", 0, 1)
+    epsilon_share: float = setting(0.3, "share of the schedule over which it falls", 0, 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PolicyGradient(Settings):
+    returns: Literal["own", "team"] = setting("own", "whose reward an agent learns from")
+    entropy: float = setting(0.01, "first weight of the entropy bonus", 0, 100)
+    final_entropy_share: float = setting(1.0, "that weight ends the schedule at this share", 0, 1)
+    value_weight: float = setting(0.5, "weight of the baseline's loss", 0, 100)
+    normalise: bool = setting(True, "standardise advantages over living agents' steps")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Eval(Settings):
+    episodes: int = setting(2000, "episodes in the last evaluation", 1, 10**7)
+    curve_episodes: int = setting(128, "episodes in each earlier one", 1, 10**7)
+    points: int = setting(20, "evaluations per schedule", 1, 10_000)
+    greedy: bool = setting(True, "take the likeliest action; value learners always do")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Log(Settings):
+    tensorboard: bool = setting(False, "also log to tensorboard/ in the run folder")
+    wandb: Literal["off", "offline", "online"] = setting("off", "also log to Weights & Biases")
+    project: str = setting("commrl", "the W&B project")
+    checkpoint_seconds: float = setting(30.0, "wall time between checkpoints", 0)

@@ -1,0 +1,36 @@
+"""Each agent's λ-return and advantage, from its own reward or the team's."""
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from commrl.core import keys
+from commrl.pipelines.config.sections import PolicyGradient, Train
+from commrl.pipelines.learning.returns import continuation, lambda_returns, masked_mean, rewards
+from commrl.pipelines.policy.policy import acting_mask
+
+
+@torch.no_grad()
+def advantages(
+    episodes: TensorDictBase, value: Tensor, train: Train, pg: PolicyGradient
+) -> tuple[Tensor, Tensor]:
+    """Advantage and value target, each [B, T, N, 1], from value [B, T + 1, N, 1]."""
+    has_value, goes_on = (x.unsqueeze(-1) for x in continuation(episodes, train.bootstrap))
+    reward, next_alive = rewards(episodes), episodes[keys.ALIVE][:, 1:]
+    if pg.returns == "team":
+        reward = reward.mean(-2, keepdim=True)
+    else:
+        # When a slot is refilled, that step's task reward belongs to the newcomer.
+        newcomers = episodes[keys.after(keys.REWARD)][:, :-1] * episodes[keys.IS_INIT][:, 1:]
+        reward = reward - newcomers
+        has_value = has_value & ~episodes[keys.after(keys.AGENT_TERMINATED)][:, :-1]
+    # Nothing trains the baseline of an empty slot, so a team's return passes straight through it.
+    trace = torch.where(next_alive, train.td_lambda, 1.0) * goes_on
+    next_value = value[:, 1:] * next_alive
+    target = lambda_returns(train.reward_scale * reward, next_value, train.gamma * has_value, trace)
+    advantage = target - value[:, :-1]
+    if pg.normalise:
+        acted = acting_mask(episodes)[:, :-1]
+        advantage = advantage - masked_mean(advantage, acted)
+        advantage = advantage / (masked_mean(advantage.square(), acted).sqrt() + 1e-8)
+    return advantage, target

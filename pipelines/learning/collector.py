@@ -1,0 +1,75 @@
+"""Whole episodes, one per environment."""
+
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torchrl.collectors import Collector
+from torchrl.envs.utils import ExplorationType, set_exploration_type
+
+from commrl.core import keys
+from commrl.core.keys import Key
+from commrl.envs import TaskEnv
+from commrl.pipelines.policy.policy import Policy, State
+
+SEEN = (keys.OBSERVATION, keys.ACTION_MASK, keys.ALIVE, keys.IS_INIT, keys.TEAM, keys.STATE)
+OUTCOMES = (keys.REWARD, keys.AGENT_TERMINATED, keys.TERMINATED)
+RESULTS = (keys.SUCCESS, keys.STATS)
+
+
+def play(env: TaskEnv, policy: Policy, explore: bool) -> TensorDictBase:
+    """Reset every environment and run each to its end; finished ones idle.
+
+    The result is [B, T + 1], where T is the longest episode and `valid` marks the real steps.
+    The step after an episode's last holds its final observation, with the policy's draws for it,
+    so nothing is stored twice under "next".
+    """
+    mode = ExplorationType.RANDOM if explore else ExplorationType.DETERMINISTIC
+    seen = [key for key in (*SEEN, *RESULTS) if key in env.observation_spec.keys(True)]
+    steps: list[dict[Key, Any]] = []
+    acts: list[dict[Key, Any]] = []
+    state: State = {}
+    with torch.inference_mode(), set_exploration_type(mode):
+        now = env.reset()
+        running = torch.ones_like(now[keys.DONE])
+        while True:
+            chosen, state = policy.act(now, state)
+            acts.append(chosen)
+            steps.append({key: now.get(key) for key in seen} | {keys.VALID: running})
+            count = int(running.sum())
+            if not count:
+                break
+            if count < len(running):
+                now.set("_step", running.squeeze(-1))
+            now = env.step(now.set(keys.ACTION, chosen[keys.ACTION]))["next"]
+            steps[-1] |= {keys.after(key): now.get(key) for key in OUTCOMES}
+            running = running & ~now[keys.DONE]
+        steps[-1] |= {keys.after(key): torch.zeros_like(now[key]) for key in OUTCOMES}
+    episodes = _stacked(steps) | policy.record(_stacked(acts))
+    return TensorDict(episodes, [len(running), len(steps)], device=env.device)
+
+
+def _stacked(steps: list[dict[Key, Any]]) -> dict[Key, Any]:
+    return {key: torch.stack([step[key] for step in steps], 1) for key in steps[0]}
+
+
+class EpisodeCollector(Collector):
+    """A TorchRL collector whose batches are those of `play`, with exploration on."""
+
+    def __init__(self, env: TaskEnv, policy: Policy, **options: Any) -> None:
+        super().__init__(
+            env,
+            policy,
+            frames_per_batch=env.batch_size[0] * env.horizon,
+            track_traj_ids=False,
+            use_buffers=False,
+            return_same_td=True,
+            trust_policy=True,
+            auto_register_policy_transforms=False,
+            **options,
+        )
+
+    def rollout(self) -> TensorDictBase:
+        if self.pre_collect_hook is not None:
+            self.pre_collect_hook()
+        return play(self.env, self.policy, self.exploration_type == ExplorationType.RANDOM)

@@ -1,0 +1,34 @@
+"""What all losses share."""
+
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+from torchrl.objectives import LossModule
+
+from commrl.core import keys
+from commrl.core.keys import Key
+from commrl.pipelines.config.sections import Train
+from commrl.pipelines.learning.returns import masked_mean
+from commrl.pipelines.policy.policy import Policy, acting_mask
+
+
+class EpisodeLoss(LossModule):
+    """A loss on collected episodes [B, T + 1]. The sum of its `loss_*` outputs is minimised."""
+
+    needs: tuple[Key, ...]  # from the policy
+
+    def __init__(self, policy: Policy, train: Train) -> None:
+        super().__init__()
+        for key in self.needs:
+            policy.require(key, type(self).__name__)
+        self.policy, self.returns = policy, train
+
+    def forward(self, episodes: TensorDictBase) -> TensorDictBase:
+        outputs = self.policy.unroll(episodes, [*self.needs, keys.AUX_LOSS])
+        terms = self.terms(episodes, outputs)
+        if keys.AUX_LOSS in outputs:
+            terms["loss_aux"] = masked_mean(outputs[keys.AUX_LOSS], acting_mask(episodes))
+        return TensorDict(terms)
+
+    def terms(self, episodes: TensorDictBase, outputs: dict[Key, Tensor]) -> dict[str, Tensor]:
+        """The learner's own losses and diagnostics, from the unrolled `needs`."""
+        raise NotImplementedError

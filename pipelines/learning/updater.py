@@ -1,0 +1,73 @@
+"""One gradient step."""
+
+import math
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import nn
+from torch.optim import Adam, AdamW, Optimizer, RMSprop
+
+from commrl.core.errors import DivergedError
+from commrl.pipelines.config.sections import Optim
+
+
+class Updater:
+    """The optimisers of a loss module.
+
+    A part with `optimizer_options` has its own, clipped apart, so neither objective scales the
+    other's step.
+    """
+
+    def __init__(self, loss: nn.Module, settings: Optim) -> None:
+        self.settings = settings
+        apart = [
+            (trainable, options)
+            for module in loss.modules()
+            if (options := getattr(module, "optimizer_options", None))
+            and (trainable := _trainable(module))
+        ]
+        taken = {parameter for parameters, _ in apart for parameter in parameters}
+        rest = [parameter for parameter in _trainable(loss) if parameter not in taken]
+        self.optimizers: list[Optimizer] = [
+            Adam(rest, settings.lr, eps=settings.eps, fused=True)
+            if settings.kind == "adam"
+            else RMSprop(rest, settings.lr, settings.smoothing, settings.eps, foreach=True),
+            *(AdamW(parameters, fused=True, **options) for parameters, options in apart),
+        ]
+
+    def set_progress(self, progress: float) -> None:
+        """Lower the learner's rate over the second half of the schedule."""
+        fallen = max(0.0, 2 * progress - 1) * (1 - self.settings.final_lr_share)
+        self.optimizers[0].param_groups[0]["lr"] = self.settings.lr * (1 - fallen)
+
+    def step(self, losses: TensorDictBase) -> dict[str, float]:
+        """Minimise the sum of the `loss_*` entries; return all entries and the gradient's norm.
+
+        If any is not finite, raise before a weight changes.
+        """
+        terms = dict(losses.items())
+        torch.stack([v for name, v in terms.items() if name.startswith("loss")]).sum().backward()
+        for index, optimizer in enumerate(self.optimizers):
+            terms[f"grad_norm_{index}" if index else "grad_norm"] = nn.utils.clip_grad_norm_(
+                optimizer.param_groups[0]["params"], self.settings.clip, foreach=True
+            )
+        figures = dict(zip(terms, torch.stack(list(terms.values())).tolist(), strict=True))
+        for name, figure in figures.items():
+            if not math.isfinite(figure):
+                raise DivergedError(f"training diverged: {name} is {figure}")
+        for optimizer in self.optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+        return figures
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"optimizers": [optimizer.state_dict() for optimizer in self.optimizers]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for optimizer, saved in zip(self.optimizers, state["optimizers"], strict=True):
+            optimizer.load_state_dict(saved)
+
+
+def _trainable(module: nn.Module) -> list[nn.Parameter]:
+    return [parameter for parameter in module.parameters() if parameter.requires_grad]

@@ -1,0 +1,142 @@
+"""A chain of modules as a data-flow graph, so that each pass runs only what it needs.
+
+A key may be written many times in a step, once per round for example. Each write gets a *slot*:
+the last is the key itself, and earlier ones are numbered, as in `agents/sent.1`. Slot 0 is the
+value that the key has as the step begins.
+"""
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from tensordict.nn import TensorDictModuleBase, TensorDictSequential
+from torch import Tensor
+
+from commrl.components.part import Part, as_tuple
+from commrl.core import keys
+from commrl.core.errors import InputError
+from commrl.core.keys import Key
+
+# What a policy may read from a task. The global state is not here: it is for training only.
+TASK_KEYS = (keys.OBSERVATION, keys.ACTION_MASK, keys.ALIVE, keys.IS_INIT, keys.TEAM)
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """One call of one module."""
+
+    module: TensorDictModuleBase
+    function: Callable[..., Any]
+    reads: tuple[Key, ...]
+    writes: tuple[Key, ...]
+    replayed: bool
+
+
+def run(nodes: Iterable[Node], values: dict[Key, Any]) -> None:
+    """Run `nodes` in order, adding their outputs to `values`."""
+    for node in nodes:
+        outputs = node.function(*[values[slot] for slot in node.reads])
+        values.update(zip(node.writes, as_tuple(outputs), strict=True))
+
+
+class Graph:
+    """The nodes of one step. Building it checks that every key read has a source."""
+
+    def __init__(self, modules: Sequence[TensorDictModuleBase]) -> None:
+        chain = list(_leaves(modules))
+        writes = Counter(key for module in chain for key in module.out_keys)
+        pools = [key for key in (*keys.SUMMED, *keys.AVERAGED) if writes[key] > 1]
+        writes.update(pools)
+        widths = {k: w for module in chain for k, w in getattr(module, "carries", {}).items()}
+        version: Counter[Key] = Counter()
+
+        def slot(key: Key, number: int) -> Key:
+            *group, last = keys.path(key)
+            return key if number == writes[key] else (*group, f"{last}.{number}")
+
+        self.nodes: list[Node] = []
+        self.inputs: dict[Key, Key] = {slot(keys.ALIVE, 0): keys.ALIVE}  # slot: task key
+        self.carried: dict[Key, Key] = {}  # slot: the key whose last value it gets
+        self.widths: dict[Key, int] = {}  # of the carried slots
+        for module in chain:
+            for key in (key for key in module.in_keys if not version[key]):
+                if key in TASK_KEYS:
+                    self.inputs[slot(key, 0)] = key
+                elif key in widths and writes[key]:
+                    self.carried[slot(key, 0)], self.widths[slot(key, 0)] = key, widths[key]
+                else:
+                    raise InputError(
+                        f"{type(module).__name__} reads {keys.name(key)}, which neither the task "
+                        "nor an earlier part of the policy writes"
+                    )
+            reads = tuple(slot(key, version[key]) for key in module.in_keys)
+            version.update(module.out_keys)
+            written = tuple(slot(key, version[key]) for key in module.out_keys)
+            if isinstance(module, Part):
+                function = module.compute
+            else:
+                function = functools.partial(_call_with_tensordict, module)
+                reads = (slot(keys.ALIVE, 0), *reads)
+            self.nodes.append(Node(module, function, reads, written, _is_replayed(module)))
+        for key in pools:
+            pool = _Pool(key)
+            versions = tuple(slot(key, number) for number in range(1, writes[key]))
+            self.nodes.append(Node(pool, pool.compute, versions, (key,), False))
+        self.written = list(writes)
+        self.stored = [slot for node in self.nodes if node.replayed for slot in node.writes]
+
+    def sources(self, wanted: Iterable[Key], *, replay: bool, across_steps: bool) -> list[Node]:
+        """The nodes that `wanted` depends on, in order. With `replay`, stored slots are given."""
+        writer = {s: n for n in self.nodes if not (replay and n.replayed) for s in n.writes}
+        found, seen, pending = set(), set(), list(wanted)
+        while pending:
+            if (slot := pending.pop()) in seen:
+                continue
+            seen.add(slot)
+            if slot in writer:
+                found.add(writer[slot])
+                pending += writer[slot].reads
+            elif across_steps and slot in self.carried:
+                pending.append(self.carried[slot])
+        return [node for node in self.nodes if node in found]
+
+
+class _Pool(Part):
+    def __init__(self, key: Key) -> None:
+        super().__init__([key], [key])
+        self.average = key in keys.AVERAGED
+
+    def compute(self, *versions: Tensor) -> Tensor:
+        total = functools.reduce(torch.add, versions)
+        return total / len(versions) if self.average else total
+
+
+def _leaves(modules: Iterable[TensorDictModuleBase]) -> Iterator[TensorDictModuleBase]:
+    for module in modules:
+        if isinstance(module, TensorDictSequential) and not _overrides_forward(module):
+            yield from _leaves(module[index] for index in range(len(module)))
+        elif isinstance(module, TensorDictModuleBase):
+            yield module
+        else:
+            raise InputError(f"{module!r} is not a Part or another TensorDictModule")
+
+
+def _overrides_forward(module: TensorDictSequential) -> bool:
+    return type(module).forward is not TensorDictSequential.forward
+
+
+def _is_replayed(module: TensorDictModuleBase) -> bool:
+    if (declared := getattr(module, "replayed", None)) is not None:
+        return declared
+    decides = keys.SENT in module.out_keys or keys.IMPORTANCE in module.out_keys
+    return decides and not any(parameter.requires_grad for parameter in module.parameters())
+
+
+def _call_with_tensordict(module: TensorDictModuleBase, alive: Tensor, *inputs: Any) -> tuple:
+    given = dict(zip(module.in_keys, inputs, strict=True))
+    result = module(TensorDict(given, alive.shape[:-2]))
+    return tuple(result[key] for key in module.out_keys)

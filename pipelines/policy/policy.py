@@ -1,0 +1,142 @@
+"""One chain of modules that serves acting and learning."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModuleBase
+from torch import Tensor, nn
+from torchrl.data import Composite, Unbounded
+from torchrl.envs import EnvBase, TensorDictPrimer
+
+from commrl.core import keys
+from commrl.core.errors import InputError
+from commrl.core.keys import Key
+from commrl.pipelines.policy.graph import Graph, Node, run
+from commrl.pipelines.policy.unroll import Packing, Unroll
+
+# Kept with every collected step, if the chain writes them.
+RECORDED = (keys.ACTION, keys.BONUS, keys.BITS, keys.SEND_RATE, keys.IMPORTANCE, keys.SYNCHRONY)
+
+State = dict[Key, Tensor]
+
+
+class Policy(TensorDictModuleBase):
+    """Modules in the order that they run in a step. A module may appear once per round.
+
+    Called on a tensordict, it is an ordinary TorchRL policy that reads its state at the root,
+    zeros if absent, and writes the new state under "next".
+    """
+
+    def __init__(self, *modules: TensorDictModuleBase) -> None:
+        super().__init__()
+        self.graph = graph = Graph(modules)
+        self.chain = nn.ModuleList(dict.fromkeys(modules))
+        self._state_keys = list(graph.carried.values())
+        outputs = dict.fromkeys([*graph.written, *graph.stored])
+        self._outputs = [key for key in outputs if key not in self._state_keys]
+        self.in_keys = list(
+            dict.fromkeys([*graph.inputs.values(), keys.IS_INIT, *self._state_keys])
+        )
+        self.out_keys = [*self._outputs, *map(keys.after, self._state_keys)]
+        self._kept = [key for key in outputs if key in RECORDED or key in graph.stored]
+        urgent = [keys.ACTION, *graph.stored, *self._state_keys]
+        self._acting = graph.sources(urgent, replay=False, across_steps=False)
+        recording = graph.sources(self._kept, replay=False, across_steps=False)
+        self._recording = [node for node in recording if node not in self._acting]
+        late = {slot for node in self._recording for slot in node.writes}
+        read = [slot for node in self._recording for slot in node.reads]
+        self._held = [slot for slot in dict.fromkeys([*self._kept, *read]) if slot not in late]
+        self._adaptive = [node for node in graph.nodes if hasattr(node.module, "adapt")]
+        self._plans: dict[tuple[tuple[Key, ...], bool], Unroll] = {}
+
+    def writes(self, key: Key) -> bool:
+        return key in self.graph.written
+
+    def require(self, key: Key, user: str) -> None:
+        """Fail, naming `user`, unless some part writes `key`."""
+        if not self.writes(key):
+            raise InputError(f"{user} needs {keys.name(key)}, which no part of the policy writes")
+
+    def primer(self, env: EnvBase) -> TensorDictPrimer:
+        """The transform with which TorchRL's own collectors and rollouts carry the state."""
+        shape = env.observation_spec[keys.ALIVE].shape[:-1]
+        specs = Composite(shape=env.batch_size, device=env.device)
+        specs[keys.AGENTS] = Composite(shape=shape, device=env.device)
+        for slot, key in self.graph.carried.items():
+            specs[key] = Unbounded((*shape, self.graph.widths[slot]), device=env.device)
+        return TensorDictPrimer(specs, expand_specs=False)
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        state = {key: tensordict[key] for key in self._state_keys if key in tensordict.keys(True)}
+        values = self._step(self.graph.nodes, tensordict, state)
+        for key in self._outputs:
+            tensordict.set(key, values[key])
+        for key in self._state_keys:
+            tensordict.set(keys.after(key), values[key].contiguous())
+        return tensordict
+
+    def act(self, tensordict: TensorDictBase, state: State) -> tuple[dict[Key, Tensor], State]:
+        """One step with no spare work. Returns the action, with what `record` needs, and state."""
+        values = self._step(self._acting, tensordict, state)
+        return {key: values[key] for key in self._held}, {k: values[k] for k in self._state_keys}
+
+    @torch.no_grad()
+    def record(self, acted: dict[Key, Any]) -> dict[Key, Tensor]:
+        """From `act`'s outputs, stacked over time, to what learning and metrics need."""
+        values = dict(acted)
+        run(self._recording, values)
+        return {key: values[key] for key in self._kept}
+
+    def unroll(self, episodes: TensorDictBase, wanted: Sequence[Key]) -> dict[Key, Tensor]:
+        """Recompute `wanted` over collected episodes [B, T], with gradients and the stored draws.
+
+        Keys that no part writes are left out. Padding is never computed, and comes back as zeros.
+        """
+        wanted = [key for key in wanted if self.writes(key)]
+        packing = Packing(episodes[keys.VALID])
+        values = self._plan(wanted, replay=True)(episodes, packing)
+        return {key: packing.pad(values[key]) for key in wanted}
+
+    @torch.no_grad()
+    def adapt(self, episodes: TensorDictBase) -> None:
+        """Update thresholds and running statistics, from these episodes under today's weights."""
+        if not self._adaptive:
+            return
+        packing = Packing(episodes[keys.VALID])
+        wanted = [slot for node in self._adaptive for slot in node.reads]
+        values = self._plan(wanted, replay=False)(episodes, packing)
+        living = packing.pack(acting_mask(episodes)).squeeze(-1)
+        if not living.any():
+            return
+        calls = defaultdict(list)
+        for node in self._adaptive:
+            calls[node.module].append([values[slot][living] for slot in node.reads])
+        for module, rounds in calls.items():
+            module.adapt(*map(torch.cat, zip(*rounds, strict=True)))
+
+    def _plan(self, wanted: Sequence[Key], replay: bool) -> Unroll:
+        name = (tuple(wanted), replay)
+        if name not in self._plans:
+            self._plans[name] = Unroll(self.graph, wanted, replay=replay)
+        return self._plans[name]
+
+    def _step(self, nodes: list[Node], tensordict: TensorDictBase, state: State) -> dict[Key, Any]:
+        values = {slot: tensordict[key] for slot, key in self.graph.inputs.items()}
+        is_init = tensordict[keys.IS_INIT]
+        restarts = bool(is_init.any())
+        for slot, key in self.graph.carried.items():
+            if key in state:
+                values[slot] = state[key].masked_fill(is_init, 0) if restarts else state[key]
+            else:
+                shape = (*is_init.shape[:-1], self.graph.widths[slot])
+                values[slot] = torch.zeros(shape, device=is_init.device)
+        run(nodes, values)
+        return values
+
+
+def acting_mask(episodes: TensorDictBase) -> Tensor:
+    """[B, T, N, 1], True where a living agent took a real step."""
+    return episodes[keys.ALIVE] & episodes[keys.VALID].unsqueeze(-1)

@@ -1,0 +1,92 @@
+"""A graph run over whole episodes, looping over time only where state feeds the next step."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from commrl.core import keys
+from commrl.core.keys import Key
+from commrl.pipelines.policy.graph import Graph, run
+
+
+class Packing:
+    """The steps of padded episodes [B, T] in one flat axis, by time and then longest first.
+
+    It holds each episode's real steps and the one after, whose observation is the last.
+    """
+
+    def __init__(self, valid: Tensor) -> None:
+        self.shape = valid.shape[:2]
+        lengths, order = (valid.sum((1, 2)) + 1).sort(descending=True, stable=True)
+        present = torch.arange(self.shape[1], device=valid.device)[:, None] < lengths
+        times, ranks = present.nonzero(as_tuple=True)
+        self.index = (order[ranks], times)
+        self.sizes = [size for size in present.sum(1).tolist() if size]
+
+    def pack(self, padded: Any) -> Any:
+        return padded[self.index]
+
+    def pad(self, packed: Tensor) -> Tensor:
+        return packed.new_zeros(*self.shape, *packed.shape[1:]).index_put_(self.index, packed)
+
+
+class Unroll:
+    """A plan for computing `wanted`: nodes before the time loop, inside it and after it."""
+
+    def __init__(self, graph: Graph, wanted: Sequence[Key], *, replay: bool) -> None:
+        nodes = graph.sources(wanted, replay=replay, across_steps=True)
+        read = dict.fromkeys([*wanted, *(slot for node in nodes for slot in node.reads)])
+        self.carried = {slot: key for slot, key in graph.carried.items() if slot in read}
+        self.widths = graph.widths
+        feeds_state = graph.sources(self.carried.values(), replay=replay, across_steps=False)
+
+        recurrent = dict.fromkeys(self.carried)
+        self.before, self.loop, self.after = [], [], []
+        for node in nodes:
+            if not any(slot in recurrent for slot in node.reads):
+                self.before.append(node)
+                continue
+            recurrent.update(dict.fromkeys(node.writes))
+            (self.loop if node in feeds_state else self.after).append(node)
+
+        written = {slot for node in nodes for slot in node.writes} | set(self.carried)
+        needed = dict.fromkeys([*read, *self.carried.values()])
+        self.given = {s: graph.inputs.get(s, s) for s in needed if s not in written}
+        looped = [*(slot for node in self.loop for slot in node.reads), *self.carried.values()]
+        self.sliced = [slot for slot in dict.fromkeys(looped) if slot not in recurrent]
+        later = dict.fromkeys([*wanted, *(slot for node in self.after for slot in node.reads)])
+        in_loop = {slot for node in self.loop for slot in node.writes} | set(self.carried)
+        self.gathered = [slot for slot in later if slot in in_loop]
+
+    def __call__(self, episodes: TensorDictBase, packing: Packing) -> dict[Key, Any]:
+        """Packed values by slot. Each episode starts from zero state."""
+        values = {slot: packing.pack(episodes[key]) for slot, key in self.given.items()}
+        run(self.before, values)
+        if self.carried:
+            values |= self._loop(values, packing.pack(episodes[keys.IS_INIT]), packing.sizes)
+        run(self.after, values)
+        return values
+
+    def _loop(self, values: dict[Key, Any], is_init: Tensor, sizes: list[int]) -> dict[Key, Tensor]:
+        steps = {slot: values[slot].split(sizes) for slot in self.sliced}
+        starts = is_init.split(sizes)
+        restarts = bool(is_init[sizes[0] :].any())
+        state = {
+            slot: torch.zeros(*starts[0].shape[:-1], self.widths[slot], device=is_init.device)
+            for slot in self.carried
+        }
+        history: dict[Key, list[Tensor]] = {slot: [] for slot in self.gathered}
+        for time, size in enumerate(sizes):
+            if time and size < sizes[time - 1]:
+                state = {slot: value[:size] for slot, value in state.items()}
+            if restarts:
+                state = {slot: value.masked_fill(starts[time], 0) for slot, value in state.items()}
+            step = state | {slot: pieces[time] for slot, pieces in steps.items()}
+            run(self.loop, step)
+            state = {slot: step[key] for slot, key in self.carried.items()}
+            for slot, pieces in history.items():
+                pieces.append(step[slot])
+        return {slot: torch.cat(pieces) for slot, pieces in history.items()}

@@ -1,0 +1,46 @@
+"""Saving and restoring everything that decides how a run goes on."""
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from commrl.core.errors import InputError
+from commrl.pipelines.config import Config
+from commrl.pipelines.run.folder import RunFolder, versions
+
+
+class Checkpoints:
+    """`objects` have `state_dict` and `load_state_dict`, and are saved under their names."""
+
+    def __init__(self, folder: RunFolder, config: Config, objects: Mapping[str, Any]) -> None:
+        self._folder, self._objects = folder, objects
+        self._interval = config.log.checkpoint_seconds
+        self._setup = {"device": config.device, "threads": config.threads} | versions()
+        self._saved = time.perf_counter()
+
+    @property
+    def due(self) -> bool:
+        return time.perf_counter() - self._saved >= self._interval
+
+    def save(self) -> None:
+        state = {name: item.state_dict() for name, item in self._objects.items()}
+        self._folder.write_checkpoint(state | {"setup": self._setup})
+        self._saved = time.perf_counter()
+
+    def restore(self) -> list[str]:
+        """Load the checkpoint. Return the differences in set-up that may change results."""
+        state = self._folder.read_checkpoint()
+        for name, item in self._objects.items():
+            load(item, state, name)
+        then = state["setup"]
+        return [f"{k} was {then[k]}, now {now}" for k, now in self._setup.items() if then[k] != now]
+
+
+def load(item: Any, state: Mapping[str, Any], name: str) -> None:
+    try:
+        item.load_state_dict(state[name])
+    except (KeyError, ValueError, RuntimeError) as error:
+        raise InputError(
+            f"the checkpoint's {name} does not fit this run; have its settings or its recipe "
+            f"changed? ({' '.join(str(error).split())[:300]})"
+        ) from None

@@ -1,0 +1,73 @@
+"""What a run has done so far, and the files that show it."""
+
+import time
+import uuid
+from typing import Any
+
+from commrl.pipelines.config import Config
+from commrl.pipelines.run import curves
+from commrl.pipelines.run.folder import RunFolder, replacing
+from commrl.pipelines.run.metrics import Tally
+
+Clocks = tuple[float, float]  # wall and CPU
+
+
+def clocks() -> Clocks:
+    return time.perf_counter(), time.process_time()
+
+
+class History:
+    """Frames, time spent and one row per evaluation. It is part of every checkpoint."""
+
+    def __init__(self, config: Config, started: Clocks) -> None:
+        self.config, self._started = config, started
+        self.run_id = uuid.uuid4().hex[:12]
+        self.frames = 0
+        self.rows: list[dict[str, float]] = []
+        self.training = Tally()  # since the last row
+        self._earlier: Clocks = (0.0, 0.0)
+
+    @property
+    def finished(self) -> bool:
+        return self.frames >= self.config.frames
+
+    def add_row(self, scores: dict[str, float], episodes: int) -> dict[str, float]:
+        training = {f"train/{name}": mean for name, mean in self.training.means().items()}
+        self.rows.append({"frames": self.frames, "episodes": episodes} | scores | training)
+        self.training = Tally()
+        return self.rows[-1]
+
+    def summary(self) -> dict[str, Any]:
+        """The last evaluation, and the time that the run has taken over all its starts."""
+        scores = {k: v for k, v in self.rows[-1].items() if not k.startswith("train/")}
+        wall, cpu = self._seconds()
+        return scores | {"finished": self.finished, "wall_seconds": wall, "cpu_seconds": cpu}
+
+    def publish(self, folder: RunFolder, with_curves: bool) -> None:
+        if not self.rows:
+            return
+        folder.write_metrics(self.rows)
+        if with_curves:
+            config = self.config
+            title = f"{config.method} on {config.task} ({config.learner}, seed {config.seed})"
+            with replacing(folder.curves) as file:
+                curves.draw(file, self.rows, title)
+        folder.write_summary(self.summary())
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "run_id": self.run_id,
+            "frames": self.frames,
+            "rows": self.rows,
+            "training": self.training.state_dict(),
+            "seconds": self._seconds(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.run_id, self.frames, self.rows = state["run_id"], state["frames"], state["rows"]
+        self.training.load_state_dict(state["training"])
+        self._earlier = state["seconds"]
+
+    def _seconds(self) -> Clocks:
+        wall, cpu = clocks()
+        return self._earlier[0] + wall - self._started[0], self._earlier[1] + cpu - self._started[1]

@@ -1,0 +1,63 @@
+"""Figures measured on collected episodes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from commrl.core import keys
+from commrl.pipelines.policy.policy import acting_mask
+
+HEADLINE = ("return", "success", "length", "send_rate", "bits_per_step")
+
+
+class Tally:
+    """Named means, kept as sum and count so that batches of any size pool exactly."""
+
+    def __init__(self) -> None:
+        self.totals: dict[str, tuple[float, float]] = {}
+
+    def add(self, name: str, total: float, count: float = 1.0) -> None:
+        before = self.totals.get(name, (0.0, 0.0))
+        self.totals[name] = (before[0] + total, before[1] + count)
+
+    def add_episodes(self, episodes: TensorDictBase) -> None:
+        measured = _measure(episodes)
+        sums = torch.stack([x.double().sum() for pair in measured.values() for x in pair])
+        for name, (total, count) in zip(measured, sums.view(-1, 2).tolist(), strict=True):
+            self.add(name, total, count)
+
+    def means(self) -> dict[str, float]:
+        return {name: total / (count or 1) for name, (total, count) in self.totals.items()}
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(self.totals)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.totals = dict(state)
+
+
+def _measure(episodes: TensorDictBase) -> dict[str, tuple[Tensor, Tensor]]:
+    """For each figure, two tensors whose sums are its numerator and its denominator."""
+    valid, acted = episodes[keys.VALID], acting_mask(episodes)
+    each = torch.ones_like(valid[:, 0])
+    last = (torch.arange(len(valid), device=valid.device), valid.sum((1, 2)))
+    silence = torch.zeros_like(acted)
+    figures = {
+        "return": (episodes[keys.after(keys.REWARD)].mean(-2) * valid, each),
+        "success": (episodes[keys.SUCCESS][last], each),
+        "length": (valid, each),
+        "send_rate": (episodes.get(keys.SEND_RATE, silence) * acted, acted),
+        "bits_per_step": (episodes.get(keys.BITS, silence) * acted, valid),
+    }
+    for name, value in episodes.get(keys.STATS, {}).items():
+        figures[name] = (value[last], each)
+    if (importance := episodes.get(keys.IMPORTANCE, None)) is not None:
+        figures["importance"] = (importance * acted, acted)
+    if (synchrony := episodes.get(keys.SYNCHRONY, None)) is not None:
+        figures["true_reports"] = figures["send_rate"]
+        paid, steps = (synchrony * acted).sum((0, 1)), acted.sum((0, 1))
+        figures |= {f"synchrony/{i}": (paid[i], steps[i]) for i in range(len(paid))}
+    return figures

@@ -1,0 +1,164 @@
+"""The frame around a recipe's training loop."""
+
+import shlex
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from typing import Any, Self
+
+import torch
+from tensordict import TensorDictBase
+from torch import nn
+from torchrl.checkpoint import StopOnSignal
+
+from commrl.core import keys
+from commrl.core.errors import CommrlError, DivergedError, InputError
+from commrl.envs import TaskEnv
+from commrl.pipelines.config import Config
+from commrl.pipelines.policy import Parts
+from commrl.pipelines.run import seeding
+from commrl.pipelines.run.checkpoints import Checkpoints
+from commrl.pipelines.run.display import Display
+from commrl.pipelines.run.evaluation import evaluate
+from commrl.pipelines.run.folder import RunFolder
+from commrl.pipelines.run.history import Clocks, History, clocks
+from commrl.pipelines.run.loggers import open_loggers, require_loggers
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal stopped the run, after it was saved."""
+
+
+class Run:
+    """Gives a recipe its env and policy, then counts, evaluates, saves and resumes around its loop.
+
+    Use it as a context manager. Nothing is written until `collections` starts, so bad settings
+    leave no folder behind.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        parts: Callable[[Config, TaskEnv], Parts],
+        folder: RunFolder,
+        *,
+        resume: bool = False,
+        recipe: str | None = None,
+        quiet: bool = False,
+        started: Clocks | None = None,
+    ) -> None:
+        self.history = History(config, started or clocks())
+        if not resume:
+            folder.require_free()
+        require_loggers(config)
+        self.config, self.folder = config, folder
+        self.env = seeding.make_env(config, config.train.envs)
+        if self.env.observation_spec[keys.TEAM].n > 1:
+            raise InputError(f"this {config.task} has several teams, and training supports one")
+        seeding.seed_globally(seeding.derive(config.seed, seeding.TRAINING_POLICY))
+        self.policy = parts(config, self.env).policy().to(self.env.device)
+        self._resume, self._recipe = resume, recipe
+        self._display = Display(config.frames, quiet)
+        self._stack = ExitStack()
+
+    def __enter__(self) -> Self:
+        self._stack.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(self.config.threads)
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        self._stack.close()
+        if isinstance(error, DivergedError):
+            raise DivergedError(
+                f"{error} after {self.history.frames:,} frames. The last good checkpoint is kept "
+                f"in {self.folder.path}. A lower --optim.lr or --train.reward-scale may help."
+            ) from None
+
+    def log(self, figures: Mapping[str, float]) -> None:
+        """Report figures; `metrics.csv` gets their means between evaluations, under `train/`."""
+        for name, figure in figures.items():
+            self.history.training.add(name, float(figure))
+
+    def collections(self, collector: Any, **stateful: Any) -> Iterator[TensorDictBase]:
+        """Yield the collector's episodes until the frame budget is spent.
+
+        Name in `stateful` all else that changes as training goes on. Each is checkpointed, and
+        told the share of the schedule that has passed if it, or a submodule, has `set_progress`.
+        """
+        history, stack = self.history, self._stack
+        objects = {"env": self.env, "policy": self.policy, **stateful}
+        scheduled = _scheduled(objects.values())
+        objects |= {"generators": seeding.Generators(), "history": history}
+        checkpoints = Checkpoints(self.folder, self.config, objects)
+        stop = stack.enter_context(StopOnSignal())
+        stack.enter_context(self.folder.locked())
+        self._open(checkpoints)
+        loggers = stack.enter_context(open_loggers(self.config, self.folder.path, history.run_id))
+        stack.enter_context(self._display).begin(history.frames)
+
+        batches = iter(collector)
+        while not (history.finished or stop.requested):
+            for item in scheduled:
+                item.set_progress(min(1.0, history.frames / self.config.schedule_frames))
+            episodes = next(batches)
+            yield episodes
+            self.policy.adapt(episodes)
+            self._count(episodes, loggers)
+            if checkpoints.due and not history.finished:
+                self._save(checkpoints)
+        self._save(checkpoints)
+        if not history.finished:
+            recipe = f" --recipe {shlex.quote(self._recipe)}" if self._recipe else ""
+            raise Interrupted(
+                f"saved at {history.frames:,} frames; continue with: "
+                f"commrl resume {shlex.quote(str(self.folder.path))}{recipe}"
+            )
+
+    def summary(self) -> dict[str, Any]:
+        if not self.history.finished:
+            raise CommrlError("the recipe's train() returned before run.collections() ended")
+        return self.history.summary()
+
+    def _open(self, checkpoints: Checkpoints) -> None:
+        config, folder, say = self.config, self.folder, self._display.say
+        if not self._resume:
+            folder.require_free()  # again, now that no other process can take it
+        restored = folder.checkpoint.exists()
+        if restored and (changed := checkpoints.restore()):
+            say(f"Results may differ from an unbroken run's: {'; '.join(changed)}.")
+        if not restored and folder.metrics.exists():
+            raise InputError(f"{folder.path} has results but no checkpoint to continue from")
+        folder.write_config(config, self._recipe)
+        if not restored:
+            checkpoints.save()
+        say(
+            f"{config.method} on {config.task} with {config.learner}, seed {config.seed}: frames "
+            f"{self.history.frames:,} to {config.frames:,}, in {folder.path}"
+        )
+
+    def _count(self, episodes: TensorDictBase, loggers: list[Any]) -> None:
+        history, config = self.history, self.config
+        before = history.frames
+        history.frames += int(episodes[keys.VALID].sum())
+        history.training.add_episodes(episodes)
+        self._display.advance(history.frames)
+        every = max(1, config.schedule_frames // config.eval.points)
+        if history.finished or history.frames // every > before // every:
+            count = config.eval.episodes if history.finished else config.eval.curve_episodes
+            row = history.add_row(evaluate(self.policy, config, count, config.seed), count)
+            self._display.evaluated(row)
+            history.publish(self.folder, with_curves=False)
+            for logger in loggers:
+                logger.log_metrics(row, step=history.frames)
+
+    def _save(self, checkpoints: Checkpoints) -> None:
+        if not all(weights.isfinite().all() for weights in self.policy.parameters()):
+            raise DivergedError("training diverged: the policy's weights are not finite")
+        checkpoints.save()
+        self.history.publish(self.folder, with_curves=True)
+
+
+def _scheduled(objects: Any) -> list[Any]:
+    nested = (
+        m for item in objects for m in (item.modules() if isinstance(item, nn.Module) else [item])
+    )
+    return [item for item in dict.fromkeys(nested) if hasattr(item, "set_progress")]

@@ -1,0 +1,111 @@
+"""The commands, as functions."""
+
+from collections.abc import Mapping
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from commrl.core.errors import InputError
+from commrl.core.settings import override
+from commrl.pipelines import run as services
+from commrl.pipelines.config import Config, resolve
+from commrl.pipelines.policy import Policy
+from commrl.pipelines.run import Run, RunFolder, checkpoints, seeding
+from commrl.pipelines.run.history import Clocks
+from commrl.recipes.catalog import Recipe, find_recipe
+
+File = str | Path
+
+
+def train(
+    method: str,
+    task: str,
+    *settings: Mapping[str, Any],
+    out: File | None = None,
+    recipe: File | None = None,
+    quiet: bool = False,
+    started: Clocks | None = None,
+) -> dict[str, Any]:
+    """Train a new run and return its summary, with its `folder`.
+
+    `settings` are as in `resolve`: `train("immac", "beacon", {"gate.rate": 0.1, "seed": 3})`.
+    """
+    config = resolve(method, task, *settings)
+    config = override(config, {"train.schedule_frames": config.schedule_frames})
+    folder = RunFolder(out) if out is not None else _unused_folder(config)
+    return _run(config, find_recipe(config, recipe), folder, quiet=quiet, started=started)
+
+
+def resume(
+    folder: File,
+    *,
+    frames: int | None = None,
+    device: str | None = None,
+    threads: int | None = None,
+    recipe: File | None = None,
+    quiet: bool = False,
+    started: Clocks | None = None,
+) -> dict[str, Any]:
+    """Finish a run, or extend its budget to `frames`; its schedules keep their length."""
+    stored = RunFolder(folder)
+    config, found = _open(stored, recipe, frames=frames, device=device, threads=threads)
+    if frames is not None and stored.checkpoint.exists():
+        done = stored.read_checkpoint(["history"])["history"]["frames"]
+        if config.frames <= done and config.frames != stored.read_config()[0].frames:
+            raise InputError(f"{stored.path} has already run {done:,} frames; ask for more")
+    return _run(config, found, stored, resume=True, quiet=quiet, started=started)
+
+
+def load(folder: File, *, device: str = "cpu", recipe: File | None = None) -> tuple[Policy, Config]:
+    """A run's policy as of its last checkpoint, and its settings."""
+    stored = RunFolder(folder)
+    config, found = _open(stored, recipe, device=device)
+    env = seeding.make_env(config, 1)
+    with seeding.borrowed_generators():
+        policy = found.parts(config, env).policy().to(env.device)
+    checkpoints.load(policy, stored.read_checkpoint(["policy"]), "policy")
+    return policy, config
+
+
+def evaluate(
+    folder: File,
+    *,
+    episodes: int | None = None,
+    seed: int | None = None,
+    device: str = "cpu",
+    recipe: File | None = None,
+) -> dict[str, float]:
+    """Score a run's last checkpoint; by default on the episodes of its own last evaluation."""
+    policy, config = load(folder, device=device, recipe=recipe)
+    asked = override(config, _given({"eval.episodes": episodes, "seed": seed}))
+    scores = services.evaluate(policy, config, asked.eval.episodes, asked.seed)
+    return scores | {"episodes": asked.eval.episodes}
+
+
+def _run(config: Config, recipe: Recipe, folder: RunFolder, **options: Any) -> dict[str, Any]:
+    with Run(config, recipe.parts, folder, recipe=recipe.name, **options) as run:
+        recipe.train(run)
+    return run.summary() | {"folder": str(folder.path)}
+
+
+def _open(folder: RunFolder, recipe: File | None, **changes: Any) -> tuple[Config, Recipe]:
+    config, needed = folder.read_config()
+    if needed is not None and recipe is None:
+        raise InputError(
+            f"{folder.path} was made with the recipe {needed!r}, and opening a run never imports "
+            "code by itself. If you trust that file, name it with --recipe FILE."
+        )
+    if needed is None and recipe is not None:
+        raise InputError(f"{folder.path} was made with a built-in recipe; leave out --recipe")
+    config = override(config, _given(changes))
+    return config, find_recipe(config, recipe)
+
+
+def _given(changes: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in changes.items() if value is not None}
+
+
+def _unused_folder(config: Config) -> RunFolder:
+    name = f"{config.method}-{config.task.replace('/', '-')}-{config.learner}-seed{config.seed}"
+    paths = (Path("runs", f"{name}-{number}" if number > 1 else name) for number in count(1))
+    return RunFolder(next(path for path in paths if not path.exists()))

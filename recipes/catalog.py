@@ -1,0 +1,62 @@
+"""Which recipe serves which name, and how a user's own file takes its place."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.machinery import SourceFileLoader
+from importlib.util import module_from_spec, spec_from_loader
+from pathlib import Path
+from types import ModuleType
+
+from commrl.core.errors import InputError
+from commrl.envs import TaskEnv
+from commrl.pipelines.config import Config
+from commrl.pipelines.policy import Parts
+from commrl.pipelines.run import Run
+from commrl.recipes import baselines, gin, immac, qmix, reinforce, vdn
+
+METHODS: dict[str, Callable[[Config, TaskEnv], Parts]] = {
+    "immac": immac.parts,
+    "gin": gin.parts,
+    "curious-gin": gin.parts,
+    "silent": baselines.silent,
+}
+LEARNERS: dict[str, Callable[[Run], None]] = {
+    "qmix": qmix.train,
+    "vdn": vdn.train,
+    "reinforce": reinforce.train,
+}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to build a run's policy and how to train it. `name` is that of a user's file."""
+
+    parts: Callable[[Config, TaskEnv], Parts]
+    train: Callable[[Run], None]
+    name: str | None = None
+
+
+def find_recipe(config: Config, file: str | Path | None = None) -> Recipe:
+    """The built-in recipes for a run, with `parts`, `train` or both taken from the user's file."""
+    parts, train = METHODS[config.method], LEARNERS[config.learner]
+    if file is None:
+        return Recipe(parts, train)
+    module = _import(path := Path(file))
+    if not (hasattr(module, "parts") or hasattr(module, "train")):
+        raise InputError(f"{path} defines neither parts(config, env) nor train(run)")
+    return Recipe(getattr(module, "parts", parts), getattr(module, "train", train), path.name)
+
+
+def _import(path: Path) -> ModuleType:
+    if not path.is_file():
+        raise InputError(f"there is no recipe file {path}")
+    loader = SourceFileLoader("commrl_user_recipe", str(path))
+    spec = spec_from_loader(loader.name, loader)
+    assert spec is not None
+    module = sys.modules[loader.name] = module_from_spec(spec)
+    # As when it is run as a script, it may import its neighbours.
+    if (folder := str(path.resolve().parent)) not in sys.path:
+        sys.path.append(folder)
+    loader.exec_module(module)
+    return module

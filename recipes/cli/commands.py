@@ -1,0 +1,85 @@
+"""What each command does and prints."""
+
+import json
+import logging
+from argparse import Namespace
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.table import Table
+
+from commrl import envs
+from commrl.core.errors import InputError
+from commrl.core.settings import walk
+from commrl.pipelines.config import names, read_toml, resolve
+from commrl.pipelines.run.history import Clocks
+from commrl.pipelines.run.metrics import HEADLINE
+from commrl.recipes import api
+
+
+def run(args: Namespace, started: Clocks) -> None:
+    # TorchRL logs its routine steps to standard output, which is for results.
+    logging.getLogger("torchrl").setLevel(logging.WARNING)
+    match args.command:
+        case "list":
+            _list()
+        case "train":
+            _train(args, started)
+        case "resume":
+            changes = {"frames": args.frames, "device": args.device, "threads": args.threads}
+            options = {"recipe": args.recipe, "quiet": args.quiet, "started": started}
+            _show_scores(api.resume(args.folder, **changes, **options))
+        case "eval":
+            _evaluate(args)
+
+
+def _list() -> None:
+    _table(["method", ""], names.METHODS.items())
+    _table(["learner", ""], names.LEARNERS.items())
+    rows = []
+    for name, (rules, options) in envs.TASKS.items():
+        task, config = rules(options, torch.device("cpu")), resolve("immac", name)
+        rows.append([name, task.n_agents, task.horizon, config.learner, f"{config.frames:,}"])
+    _table(["task", "agents", "steps", "learner", "frames"], rows)
+
+
+def _train(args: Namespace, started: Clocks) -> None:
+    settings = [read_toml(args.config) if args.config else {}, args.settings]
+    if args.help:
+        config = resolve(args.method or "immac", args.task or "blocker", *settings)
+        print(args.format_help())
+        print(f"settings, as for {config.method} on {config.task} with {config.learner}:")
+        rows = [(f"--{k.replace('_', '-')}", str(v).lower(), text) for k, v, text in walk(config)]
+        _table(["flag", "value", ""], rows)
+    elif args.task is None:
+        raise InputError("name a METHOD and a TASK, as in: commrl train immac blocker")
+    else:
+        options = {"out": args.out, "recipe": args.recipe, "quiet": args.quiet, "started": started}
+        _show_scores(api.train(args.method, args.task, *settings, **options))
+
+
+def _evaluate(args: Namespace) -> None:
+    torch.set_num_threads(1)
+    scores = api.evaluate(
+        args.folder, episodes=args.episodes, seed=args.seed, device=args.device, recipe=args.recipe
+    )
+    if args.json:
+        print(json.dumps({name: scores[name] for name in (*HEADLINE, "episodes")} | scores))
+    else:
+        _show_scores(scores)
+
+
+def _show_scores(scores: Mapping[str, Any]) -> None:
+    width = max(map(len, scores))
+    for name, value in scores.items():
+        print(f"{name:<{width}}  {f'{value:.6g}' if isinstance(value, float) else value}")
+
+
+def _table(headings: list[str], rows: Iterable[Iterable[Any]]) -> None:
+    table = Table(*headings, box=None, pad_edge=False)
+    table.columns[0].no_wrap = True
+    for row in rows:
+        table.add_row(*map(str, row))
+    Console(markup=False, highlight=False).print(table, "")

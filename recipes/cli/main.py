@@ -1,0 +1,44 @@
+"""Entry points: the `commrl` command, and a recipe run as a script."""
+
+import gc
+import sys
+import time
+from pathlib import Path
+from typing import NoReturn
+
+from commrl.core.errors import CommrlError, InputError
+from commrl.recipes.cli.parser import parse
+
+
+def main(argv: list[str] | None = None) -> int:
+    """Run a command. Exit status: 2 for bad input, 1 for another failure, 130 if interrupted."""
+    started = (time.perf_counter(), 0.0)  # the CPU clock counts from the process's start
+    try:
+        args = parse(sys.argv[1:] if argv is None else argv)
+        # Collecting garbage while TorchRL loads would add a third to start-up.
+        gc.disable()
+        from commrl.recipes.cli import commands
+
+        gc.freeze()
+        gc.enable()
+        commands.run(args, started)
+    except (CommrlError, OSError) as error:
+        print(f"commrl: {error}", file=sys.stderr)
+        return 2 if isinstance(error, InputError | FileNotFoundError) else 1
+    except KeyboardInterrupt as interrupt:
+        print(f"commrl: stopped; {interrupt}".removesuffix("; "), file=sys.stderr)
+        return 130
+    return 0
+
+
+def run_script(file: str, *, method: str, task: str, learner: str | None = None) -> NoReturn:
+    """`commrl train` with this recipe file. Leading arguments may name a TASK, or METHOD TASK."""
+    argv = sys.argv[1:]
+    named = next((i for i, word in enumerate(argv) if word.startswith("-")), len(argv))
+    names = [*[method, task][: max(0, 2 - named)], *argv[:named]]
+    options = ["--learner", learner] if learner else []
+    shipped = Path(__file__).parents[1] / Path(file).name
+    # An unchanged built-in recipe need not be named again when its run is opened.
+    if not (shipped.is_file() and shipped.read_bytes() == Path(file).read_bytes()):
+        options += ["--recipe", file]
+    sys.exit(main(["train", *names, *options, *argv[named:]]))

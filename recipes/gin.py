@@ -1,0 +1,37 @@
+"""GIN: agents report to a validator, which pays a zero-sum reward for agreeing with the consensus.
+
+python recipes/gin.py [TASK] [--gin.eta 0.3 ...]
+"""
+
+from commrl.components import Chain, Consensus, ReportGenerator, Synchrony
+from commrl.envs import TaskEnv
+from commrl.pipelines.config import Config
+from commrl.pipelines.policy import Parts, build
+from commrl.recipes.cli.main import run_script
+
+
+def parts(config: Config, env: TaskEnv) -> Parts:
+    gin, width, rounds = config.gin, config.message_width, config.message.rounds
+    encoder, memory = build.senses(config, env), build.memory(config, env, inbox=width)
+    agents = build.weight_sets(config, env)
+    speaker = ReportGenerator(
+        config.model.width, width, agents, centred=gin.centred, spread=gin.spread
+    )
+    if gin.update_each_round:
+        speaker = Chain(memory, speaker)
+    else:
+        encoder = Chain(encoder, memory)
+    return Parts(
+        encoder=encoder,
+        scorer=build.scorer(config, env) if config.gate.kind == "importance" else None,
+        speaker=speaker,
+        gate=build.gate(config, env),
+        receiver=Consensus(gin.gain, gin.centred),
+        listener=Synchrony(gin.eta / rounds),
+        rounds=rounds,
+        head=build.head(config, env, inbox=width),
+    )
+
+
+if __name__ == "__main__":
+    run_script(__file__, method="gin", task="predator-prey/easy-competitive")

@@ -1,0 +1,34 @@
+"""QMIX: replay whole episodes, and mix the agents' values into the team's.
+
+python recipes/qmix.py [METHOD TASK] [--q.batch 64 ...]
+"""
+
+from torch import nn
+
+from commrl.pipelines.learning import (
+    EpisodeBuffer,
+    EpisodeCollector,
+    EpisodeQLoss,
+    ScaledQMixer,
+    Updater,
+)
+from commrl.pipelines.run import Run
+from commrl.recipes.cli.main import run_script
+
+
+def train(run: Run, mixer: nn.Module | None = None) -> None:
+    config, env, policy = run.config, run.env, run.policy
+    collector = EpisodeCollector(env, policy)
+    buffer = EpisodeBuffer(env, config.q.buffer, config.q.batch)
+    loss = EpisodeQLoss(policy, mixer or ScaledQMixer(env, config.q.mixer), config.train, config.q)
+    updater = Updater(loss, config.optim)
+
+    for episodes in run.collections(collector, buffer=buffer, loss=loss, updater=updater):
+        buffer.extend(episodes)
+        for _ in range(config.q.updates):
+            run.log(updater.step(loss(buffer.sample())))
+            loss.step_target()
+
+
+if __name__ == "__main__":
+    run_script(__file__, method="immac", task="blocker", learner="qmix")

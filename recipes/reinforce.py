@@ -1,0 +1,22 @@
+"""REINFORCE: one gradient step on each batch of fresh episodes.
+
+python recipes/reinforce.py [METHOD TASK] [--pg.returns team ...]
+"""
+
+from commrl.pipelines.learning import EpisodeCollector, ReinforceLoss, Updater
+from commrl.pipelines.run import Run
+from commrl.recipes.cli.main import run_script
+
+
+def train(run: Run) -> None:
+    config = run.config
+    collector = EpisodeCollector(run.env, run.policy)
+    loss = ReinforceLoss(run.policy, config.train, config.pg)
+    updater = Updater(loss, config.optim)
+
+    for episodes in run.collections(collector, loss=loss, updater=updater):
+        run.log(updater.step(loss(episodes)))
+
+
+if __name__ == "__main__":
+    run_script(__file__, method="gin", task="predator-prey/easy-competitive", learner="reinforce")
