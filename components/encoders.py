@@ -3,9 +3,9 @@
 from typing import ClassVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from commrl.components.layers import AgentLinear, ObservationLinear, tanh
+from commrl.components.layers import AgentLinear, ObservationLinear, tanh, uniform
 from commrl.components.part import Part
 from commrl.core import keys
 from commrl.core.compact import Observation
@@ -33,8 +33,7 @@ class ObservationEncoder(Part):
         super().__init__([keys.OBSERVATION], [writes])
         self.layer = ObservationLinear(obs_size, width, agents, gain=gain)
         self.relu = relu
-        identity = torch.empty(identities, width).uniform_(-1, 1) * (obs_size + identities) ** -0.5
-        self.identity = nn.Parameter(identity) if identities else None
+        self.identity = uniform(gain * obs_size**-0.5, identities, width) if identities else None
 
     def compute(self, observation: Observation) -> Tensor:
         y = self.layer(observation)
@@ -57,7 +56,7 @@ class Projection(Part):
 
 
 class Memory(Part):
-    """A recurrent cell. It reads `drive` [*B, N, gates × width] and, if `hears`, that wide an inbox.
+    """A recurrent cell on `drive` [*B, N, gates × width] and, if `hears`, an inbox that wide.
 
     Placed before the receiver it hears the last step's inbox, and after it this step's.
     """

@@ -6,7 +6,6 @@ from torch.nn.functional import logsigmoid
 
 from commrl.components.encoders import Projection
 from commrl.components.part import Chain, Part
-from commrl.components.running import Running
 from commrl.core import keys
 from commrl.core.keys import Key
 
@@ -56,26 +55,28 @@ class RateGate(Part):
     Until its first `adapt`, the gate opens at random.
     """
 
+    threshold: Tensor
+    dither: Tensor
+
     def __init__(self, rate: float) -> None:
         super().__init__([keys.IMPORTANCE], [keys.SENT])
         self.rate = rate
-        self.cut = Running(0.0, 0.0)  # δ and the noise's size
+        self.register_buffer("threshold", torch.tensor(0.0))
+        self.register_buffer("dither", torch.tensor(0.0))
 
     def compute(self, importance: Tensor) -> Tensor:
-        threshold, dither = self.cut.values
         uniform = torch.rand_like(importance)
         chance = uniform < self.rate
         if self.rate in (0, 1):
             return chance
-        return (importance + dither * uniform >= threshold).where(self.cut.samples > 0, chance)
+        return (importance + self.dither * uniform >= self.threshold).where(self.dither > 0, chance)
 
     def adapt(self, importance: Tensor) -> None:
         scores = importance.flatten().float()
         deviation, mean = torch.std_mean(scores, correction=0)
-        dither = DITHER * deviation + 1e-3 * mean.abs() + 1e-20
+        self.dither.copy_(DITHER * deviation + 1e-3 * mean.abs() + 1e-20)
         rank = min(int((1 - self.rate) * len(scores)) + 1, len(scores))
-        threshold = (scores + dither * torch.rand_like(scores)).kthvalue(rank).values
-        self.cut.update(len(scores), threshold, dither)
+        self.threshold.copy_((scores + self.dither * torch.rand_like(scores)).kthvalue(rank).values)
 
 
 class BernoulliDraw(Part):

@@ -16,8 +16,12 @@ def tanh(x: Tensor) -> Tensor:
     return (half + half).sub_(1)
 
 
+def uniform(bound: float, *shape: int) -> nn.Parameter:
+    return nn.Parameter(torch.empty(shape).uniform_(-bound, bound))
+
+
 class AgentLinear(nn.Module):
-    """[*B, N, inputs] -> [*B, N, outputs]. Weights start uniform in ±gain / √inputs."""
+    """[*B, N, inputs] -> [*B, N, outputs]. Parameters start uniform in ±gain / √inputs."""
 
     def __init__(
         self,
@@ -31,12 +35,9 @@ class AgentLinear(nn.Module):
         super().__init__()
         self.inputs, self.agents = inputs, agents
         each = () if agents is None else (agents,)
-        bound = inputs**-0.5
-        self.weight = nn.Parameter(
-            torch.empty(*each, inputs, outputs).uniform_(-1, 1) * gain * bound
-        )
-        offset = torch.empty(*each, outputs).uniform_(-bound, bound)
-        self.bias = nn.Parameter(offset) if bias else None
+        bound = gain * inputs**-0.5
+        self.weight = uniform(bound, *each, inputs, outputs)
+        self.bias = uniform(bound, *each, outputs) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
         if self.agents is not None:

@@ -5,7 +5,6 @@ from torch import Tensor
 
 from commrl.components.layers import ObservationLinear, mlp
 from commrl.components.part import Chain, Part
-from commrl.components.running import Running
 from commrl.core import keys
 from commrl.core.compact import Observation
 
@@ -63,17 +62,20 @@ class Salience(Part):
     """Standardise importance for a softmax, which raw errors are too small to move."""
 
     replayed = True
+    mean: Tensor
+    deviation: Tensor
 
     def __init__(self, temperature: float = 1.0) -> None:
         super().__init__([keys.IMPORTANCE], [keys.SALIENCE])
         self.temperature = temperature
-        self.moments = Running(0.0, 1.0)
+        self.register_buffer("mean", torch.tensor(0.0))
+        self.register_buffer("deviation", torch.tensor(1.0))
 
     def compute(self, importance: Tensor) -> Tensor:
-        mean, deviation = self.moments.values
-        return (importance - mean) / (self.temperature * deviation + 1e-12)
+        return (importance - self.mean) / (self.temperature * self.deviation)
 
     def adapt(self, importance: Tensor) -> None:
         deviation, mean = torch.std_mean(importance, correction=0)
+        self.mean.copy_(mean)
         # Equal scores have no spread; a floor keeps the next unequal one in range.
-        self.moments.update(len(importance), mean, deviation.maximum(1e-3 * mean.abs()))
+        self.deviation.copy_(deviation.maximum(1e-3 * mean.abs() + 1e-12))

@@ -22,8 +22,8 @@ class Part(TensorDictModuleBase):
     writes `sent` or `importance`.
 
     Three members are optional:
-    - `adapt(*inputs)` updates running statistics between collections, from [samples, width]
-      inputs that cover living agents only.
+    - `adapt(*inputs)` sets thresholds and statistics between collections. Its inputs are
+      [samples, width]: living agents' recent steps, recomputed with the current weights.
     - `set_progress(share)` follows a schedule.
     - `optimizer_options` gives the part's parameters an AdamW of their own.
     """

@@ -65,7 +65,10 @@ def override(settings: S, changes: Mapping[str, Any], prefix: str = "") -> S:
     for name in changes:
         if name not in known:
             same_field = [k for k in known if k.endswith("." + name.rpartition(".")[2])]
-            raise unknown_name("setting", name, same_field or known)
+            if same_field:
+                meant = " or ".join(map(repr, same_field))
+                raise InputError(f"unknown setting {name!r}; did you mean {meant}?")
+            raise unknown_name("setting", name, known)
     updates = {}
     for field in dataclasses.fields(settings):
         name, value = prefix + field.name, getattr(settings, field.name)

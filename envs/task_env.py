@@ -1,5 +1,6 @@
 """A task's rules as a TorchRL environment."""
 
+import zlib
 from typing import Any
 
 import torch
@@ -36,10 +37,15 @@ class TaskEnv(EnvBase):
         self.task.set_progress(progress)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"generator": self._generator.get_state(), "world": dict(self.world)}
+        generator = self._generator.get_state()
+        return {"device": self.device.type, "generator": generator, "world": dict(self.world)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._generator.set_state(state["generator"])
+        if state["device"] == self.device.type:
+            self._generator.set_state(state["generator"])
+        else:
+            # Another device's generator cannot be continued, but its state makes a fresh seed.
+            self._set_seed(zlib.crc32(state["generator"].numpy()))
         self.world = {name: value.to(self.device) for name, value in state["world"].items()}
 
     def _set_seed(self, seed: int | None) -> None:

@@ -10,7 +10,7 @@ from commrl.recipes.cli.main import run_script
 
 def train(run: Run) -> None:
     config = run.config
-    collector = EpisodeCollector(run.env, run.policy)
+    collector = EpisodeCollector(run.env, run.policy, config.train.max_steps)
     loss = ReinforceLoss(run.policy, config.train, config.pg)
     updater = Updater(loss, config.optim)
 

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from tensordict import TensorDict, TensorDictBase, pad
+from tensordict import TensorDictBase
 from torchrl.data import LazyTensorStorage, ReplayBuffer
 
-from commrl.core import keys
 from commrl.core.devices import require_room
 from commrl.envs import TaskEnv
+from commrl.pipelines.learning.episodes import from_state, padded, to_state, trimmed
 
 
 class EpisodeBuffer(ReplayBuffer):
@@ -23,20 +23,18 @@ class EpisodeBuffer(ReplayBuffer):
         )
 
     def extend(self, episodes: TensorDictBase) -> Any:
-        newest = episodes[-self.storage.max_size :]
-        return super().extend(pad(newest, [0, 0, 0, self._steps - episodes.shape[1]]))
+        return super().extend(padded(episodes[-self.storage.max_size :], self._steps))
 
     def sample(self, batch_size: int | None = None) -> TensorDictBase:
-        episodes = super().sample(batch_size)
-        return episodes[:, : int(episodes[keys.VALID].any(0).sum()) + 1]
+        return trimmed(super().sample(batch_size))
 
     def state_dict(self) -> dict[str, Any]:
         """The filled part only, where TorchRL's own would hold the whole capacity."""
-        filled = dict(self[:].items(True, True)) if len(self) else {}
-        return {"episodes": filled, "writer": self.writer.state_dict()}
+        filled = self[:] if len(self) else None
+        return {"episodes": to_state(filled), "writer": self.writer.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.empty()
-        if filled := state["episodes"]:
-            super().extend(TensorDict(filled, filled[keys.VALID].shape[:2]))
+        if (filled := from_state(state["episodes"])) is not None:
+            super().extend(filled)
         self.writer.load_state_dict(state["writer"])

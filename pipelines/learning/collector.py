@@ -12,20 +12,20 @@ from commrl.core.keys import Key
 from commrl.envs import TaskEnv
 from commrl.pipelines.policy.policy import Policy, State
 
-SEEN = (keys.OBSERVATION, keys.ACTION_MASK, keys.ALIVE, keys.IS_INIT, keys.TEAM, keys.STATE)
 OUTCOMES = (keys.REWARD, keys.AGENT_TERMINATED, keys.TERMINATED)
-RESULTS = (keys.SUCCESS, keys.STATS)
 
 
-def play(env: TaskEnv, policy: Policy, explore: bool) -> TensorDictBase:
-    """Reset every environment and run each to its end; finished ones idle.
+def play(
+    env: TaskEnv, policy: Policy, explore: bool, max_steps: int | None = None
+) -> TensorDictBase:
+    """Reset every environment and run each to its end, or for `max_steps`; finished ones idle.
 
     The result is [B, T + 1], where T is the longest episode and `valid` marks the real steps.
     The step after an episode's last holds its final observation, with the policy's draws for it,
     so nothing is stored twice under "next".
     """
     mode = ExplorationType.RANDOM if explore else ExplorationType.DETERMINISTIC
-    seen = [key for key in (*SEEN, *RESULTS) if key in env.observation_spec.keys(True)]
+    seen = [key for key in env.observation_spec.keys(True, True) if key not in OUTCOMES]
     steps: list[dict[Key, Any]] = []
     acts: list[dict[Key, Any]] = []
     state: State = {}
@@ -43,7 +43,7 @@ def play(env: TaskEnv, policy: Policy, explore: bool) -> TensorDictBase:
                 now.set("_step", running.squeeze(-1))
             now = env.step(now.set(keys.ACTION, chosen[keys.ACTION]))["next"]
             steps[-1] |= {keys.after(key): now.get(key) for key in OUTCOMES}
-            running = running & ~now[keys.DONE]
+            running = running & ~now[keys.DONE] & (len(steps) != max_steps)
         steps[-1] |= {keys.after(key): torch.zeros_like(now[key]) for key in OUTCOMES}
     episodes = _stacked(steps) | policy.record(_stacked(acts))
     return TensorDict(episodes, [len(running), len(steps)], device=env.device)
@@ -56,7 +56,10 @@ def _stacked(steps: list[dict[Key, Any]]) -> dict[Key, Any]:
 class EpisodeCollector(Collector):
     """A TorchRL collector whose batches are those of `play`, with exploration on."""
 
-    def __init__(self, env: TaskEnv, policy: Policy, **options: Any) -> None:
+    def __init__(
+        self, env: TaskEnv, policy: Policy, max_steps: int | None = None, **options: Any
+    ) -> None:
+        self.max_steps = max_steps
         super().__init__(
             env,
             policy,
@@ -72,4 +75,5 @@ class EpisodeCollector(Collector):
     def rollout(self) -> TensorDictBase:
         if self.pre_collect_hook is not None:
             self.pre_collect_hook()
-        return play(self.env, self.policy, self.exploration_type == ExplorationType.RANDOM)
+        explore = self.exploration_type == ExplorationType.RANDOM
+        return play(self.env, self.policy, explore, self.max_steps)

@@ -103,11 +103,8 @@ class Policy(TensorDictModuleBase):
     @torch.no_grad()
     def adapt(self, episodes: TensorDictBase) -> None:
         """Update thresholds and running statistics, from these episodes under today's weights."""
-        if not self._adaptive:
-            return
         packing = Packing(episodes[keys.VALID])
-        wanted = [slot for node in self._adaptive for slot in node.reads]
-        values = self._plan(wanted, replay=False)(episodes, packing)
+        values = self._adapt_plan()(episodes, packing)
         living = packing.pack(acting_mask(episodes)).squeeze(-1)
         if not living.any():
             return
@@ -116,6 +113,16 @@ class Policy(TensorDictModuleBase):
             calls[node.module].append([values[slot][living] for slot in node.reads])
         for module, rounds in calls.items():
             module.adapt(*map(torch.cat, zip(*rounds, strict=True)))
+
+    def adapts_from(self) -> list[Key]:
+        """The keys of an episode that `adapt` reads; none if no part adapts."""
+        if not self._adaptive:
+            return []
+        read = [keys.VALID, keys.ALIVE, keys.IS_INIT, *self._adapt_plan().given.values()]
+        return list(dict.fromkeys(read))
+
+    def _adapt_plan(self) -> Unroll:
+        return self._plan([slot for node in self._adaptive for slot in node.reads], replay=False)
 
     def _plan(self, wanted: Sequence[Key], replay: bool) -> Unroll:
         name = (tuple(wanted), replay)

@@ -26,6 +26,7 @@ class History:
         self.rows: list[dict[str, float]] = []
         self.training = Tally()  # since the last row
         self._earlier: Clocks = (0.0, 0.0)
+        self._drawn = 0  # rows in the curves
 
     @property
     def finished(self) -> bool:
@@ -47,8 +48,8 @@ class History:
         if not self.rows:
             return
         folder.write_metrics(self.rows)
-        if with_curves:
-            config = self.config
+        if with_curves and self._drawn < len(self.rows):
+            self._drawn, config = len(self.rows), self.config
             title = f"{config.method} on {config.task} ({config.learner}, seed {config.seed})"
             with replacing(folder.curves) as file:
                 curves.draw(file, self.rows, title)

@@ -1,7 +1,7 @@
 """The frame around a recipe's training loop."""
 
 import shlex
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from typing import Any, Self
 
@@ -14,6 +14,7 @@ from commrl.core import keys
 from commrl.core.errors import CommrlError, DivergedError, InputError
 from commrl.envs import TaskEnv
 from commrl.pipelines.config import Config
+from commrl.pipelines.learning.calibration import Calibration
 from commrl.pipelines.policy import Parts
 from commrl.pipelines.run import seeding
 from commrl.pipelines.run.checkpoints import Checkpoints
@@ -87,7 +88,12 @@ class Run:
         history, stack = self.history, self._stack
         objects = {"env": self.env, "policy": self.policy, **stateful}
         scheduled = _scheduled(objects.values())
-        objects |= {"generators": seeding.Generators(), "history": history}
+        calibration = Calibration(self.policy)
+        objects |= {
+            "calibration": calibration,
+            "generators": seeding.Generators(),
+            "history": history,
+        }
         checkpoints = Checkpoints(self.folder, self.config, objects)
         stop = stack.enter_context(StopOnSignal())
         stack.enter_context(self.folder.locked())
@@ -101,7 +107,7 @@ class Run:
                 item.set_progress(min(1.0, history.frames / self.config.schedule_frames))
             episodes = next(batches)
             yield episodes
-            self.policy.adapt(episodes)
+            calibration.update(episodes)
             self._count(episodes, loggers)
             if checkpoints.due and not history.finished:
                 self._save(checkpoints)
@@ -157,8 +163,8 @@ class Run:
         self.history.publish(self.folder, with_curves=True)
 
 
-def _scheduled(objects: Any) -> list[Any]:
-    nested = (
-        m for item in objects for m in (item.modules() if isinstance(item, nn.Module) else [item])
-    )
-    return [item for item in dict.fromkeys(nested) if hasattr(item, "set_progress")]
+def _scheduled(objects: Iterable[Any]) -> list[Any]:
+    found = []
+    for item in objects:
+        found += item.modules() if isinstance(item, nn.Module) else [item]
+    return [item for item in dict.fromkeys(found) if hasattr(item, "set_progress")]

@@ -1,0 +1,26 @@
+"""Reshaping and storing batches of episodes, [B, T + 1]."""
+
+from tensordict import TensorDict, TensorDictBase, pad
+from torch import Tensor
+
+from commrl.core import keys
+from commrl.core.keys import Key
+
+
+def padded(episodes: TensorDictBase, steps: int) -> TensorDictBase:
+    """Add steps of zeros, which are not `valid`, up to `steps`."""
+    missing = steps - episodes.shape[1]
+    return pad(episodes, [0, 0, 0, missing]) if missing > 0 else episodes
+
+
+def trimmed(episodes: TensorDictBase) -> TensorDictBase:
+    """Cut the padding after the longest episode's final observation."""
+    return episodes[:, : int(episodes[keys.VALID].any(0).sum()) + 1]
+
+
+def to_state(episodes: TensorDictBase | None) -> dict[Key, Tensor]:
+    return {} if episodes is None else dict(episodes.items(True, True))
+
+
+def from_state(state: dict[Key, Tensor]) -> TensorDictBase | None:
+    return TensorDict(state, state[keys.VALID].shape[:2]) if state else None

@@ -1,0 +1,246 @@
+"""The losses, on episodes small enough to work by hand."""
+
+import pytest
+import torch
+from support import PAIRS, collected
+from tensordict import TensorDict, pad
+from torch import nn
+from torch.testing import assert_close
+from torchrl.modules import VDNMixer
+from torchrl.objectives.value.functional import td_lambda_return_estimate
+
+from commrl.components import Part
+from commrl.components.heads import ILLEGAL
+from commrl.core import keys
+from commrl.core.errors import DivergedError
+from commrl.pipelines.config.sections import Optim, PolicyGradient, Q, Train
+from commrl.pipelines.learning import EpisodeQLoss, ReinforceLoss, ScaledQMixer, Updater
+from commrl.pipelines.learning.advantage import advantages
+from commrl.pipelines.learning.returns import lambda_returns
+from commrl.pipelines.policy import Policy
+from commrl.pipelines.policy.policy import acting_mask
+from commrl.recipes.catalog import LEARNERS
+
+
+def episode(rewards, terminated):
+    """One episode from rewards [T][N], plus the row for its final observation."""
+    reward = torch.tensor([*rewards, [0] * len(rewards[0])]).float()[None, ..., None]
+    steps = torch.arange(reward.shape[1])[None, :, None]
+    ended = (steps == len(rewards) - 1) & terminated
+    everyone = torch.ones_like(reward, dtype=torch.bool)
+    entries = {
+        keys.VALID: steps < len(rewards),
+        keys.ALIVE: everyone,
+        keys.IS_INIT: everyone & (steps == 0)[..., None],
+        keys.after(keys.REWARD): reward,
+        keys.after(keys.TERMINATED): ended,
+        keys.after(keys.AGENT_TERMINATED): everyone & ended[..., None],
+    }
+    return TensorDict(entries, reward.shape[:2])
+
+
+class Table(Part):
+    """Action values looked up by step, the same for every agent."""
+
+    def __init__(self, values):
+        super().__init__([keys.OBSERVATION, keys.ACTION_MASK], [keys.ACTION_VALUE])
+        self.values = nn.Parameter(torch.tensor(values))
+
+    def compute(self, step, legal):
+        return self.values[step].where(legal, ILLEGAL)
+
+
+def q_case(terminated, double=True, bootstrap=True):
+    """Two agents, two steps, team rewards 1 and 2, γ = λ = ½, always taking action 0."""
+    batch = episode([[0, 2], [2, 2]], terminated)
+    batch[keys.OBSERVATION] = torch.arange(3)[None, :, None].expand(1, 3, 2)
+    batch[keys.ACTION] = torch.zeros(1, 3, 2, dtype=torch.long)
+    batch[keys.ACTION_MASK] = torch.ones(1, 3, 2, 2, dtype=torch.bool)
+    policy = Policy(Table([[1.0, 0.0], [1.0, 2.0], [3.0, 1.0]]))
+    train = Train(gamma=0.5, td_lambda=0.5, bootstrap=bootstrap)
+    loss = EpisodeQLoss(policy, VDNMixer(2, "cpu"), train, Q(double=double, target_every=2))
+    loss.target_policy.chain[0].values.copy_(torch.tensor([[0, 0], [10, 4], [6, 8]]))
+    return loss, batch
+
+
+def targets(loss, batch):
+    values = loss.policy.unroll(batch, [keys.ACTION_VALUE])[keys.ACTION_VALUE]
+    return loss.targets(batch, values).flatten().tolist()
+
+
+@pytest.mark.parametrize(
+    ("case", "expected"),
+    [
+        # The online net picks actions 1 then 0, which the target values at 2·4 and 2·6.
+        ({"terminated": False}, [1 + 0.5 * (0.5 * 8 + 0.5 * 8), 2 + 0.5 * 12]),
+        ({"terminated": True}, [1 + 0.5 * (0.5 * 8 + 0.5 * 2), 2]),
+        ({"terminated": False, "bootstrap": False}, [1 + 0.5 * (0.5 * 8 + 0.5 * 2), 2]),
+        # The target net's own picks are worth 2·10 and 2·8.
+        ({"terminated": False, "double": False}, [1 + 0.5 * (0.5 * 20 + 0.5 * 10), 2 + 0.5 * 16]),
+    ],
+)
+def test_q_targets(case, expected):
+    assert targets(*q_case(**case)) == expected
+
+
+def test_q_targets_skip_illegal_actions_and_dead_agents():
+    loss, batch = q_case(terminated=False)
+    batch[keys.ACTION_MASK][0, 2, 0, 0] = False  # agent 0 must take action 1, worth 8
+    assert targets(loss, batch)[1] == 2 + 0.5 * (8 + 6)
+    batch[keys.ALIVE][0, 2, 1] = False
+    assert targets(loss, batch)[1] == 2 + 0.5 * 8
+
+
+def test_q_loss_and_its_gradient():
+    loss, batch = q_case(terminated=True)
+    value = loss(batch)["loss_td"]
+    assert value.item() == ((2 - 3.5) ** 2 + (2 - 2) ** 2) / 2
+    value.backward()
+    assert loss.policy.chain[0].values.grad.tolist() == [[2 * (2 - 3.5), 0], [0, 0], [0, 0]]
+
+
+def test_the_target_is_copied_on_schedule():
+    loss, _ = q_case(terminated=True)
+    for copied in (False, True):
+        loss.step_target()
+        assert (
+            torch.equal(loss.target_policy.chain[0].values, loss.policy.chain[0].values) == copied
+        )
+
+
+def test_lambda_returns_match_torchrl():
+    reward, value = torch.randn(2, 30, 9, 1)
+    terminated = torch.rand(30, 9, 1) < 0.2
+    done = terminated | (torch.rand(30, 9, 1) < 0.2)
+    done[:, -1] = True
+    expected = td_lambda_return_estimate(0.9, 0.7, value, reward, done, terminated)
+    assert_close(lambda_returns(reward, value, 0.9 * ~terminated, 0.7 * ~done), expected)
+
+
+def value_targets(batch, returns="own", **train):
+    value = torch.full_like(batch[keys.after(keys.REWARD)], 8.0)
+    pg = PolicyGradient(returns=returns, normalise=False)
+    advantage, target = advantages(
+        batch, value, Train(**{"gamma": 0.5, "td_lambda": 1} | train), pg
+    )
+    assert_close(advantage, target - 8)
+    return target[0, ..., 0].T.tolist()
+
+
+def test_own_and_team_returns():
+    batch = episode([[0, 2], [4, 0]], terminated=True)
+    assert value_targets(batch) == [[0 + 0.5 * 4, 4], [2, 0]]
+    assert value_targets(batch, "team") == [[1 + 0.5 * 2, 2]] * 2
+    assert value_targets(batch, td_lambda=0) == [[0 + 0.5 * 8, 4], [2 + 0.5 * 8, 0]]
+
+
+def test_a_time_limit_is_bootstrapped_unless_told_not_to():
+    batch = episode([[2]], terminated=False)
+    assert value_targets(batch) == [[2 + 0.5 * 8]]
+    assert value_targets(batch, bootstrap=False) == [[2]]
+
+
+def test_a_bonus_moves_own_returns_and_cancels_in_the_teams():
+    batch = episode([[1, 1]], terminated=True)
+    batch[keys.BONUS] = torch.tensor([0.25, -0.25]).view(2, 1).expand(1, 2, 2, 1)
+    assert value_targets(batch) == [[1.25], [0.75]]
+    assert value_targets(batch, "team") == [[1], [1]]
+
+
+def test_an_own_return_ends_when_the_slot_is_refilled():
+    batch = episode([[1], [-10], [4]], terminated=True)  # the newcomer crashes on entry
+    batch[keys.after(keys.AGENT_TERMINATED)][0, 1] = batch[keys.IS_INIT][0, 2] = True
+    assert value_targets(batch) == [[1, 0, 4]]
+
+
+def test_a_team_return_outlives_the_agent():
+    batch = episode([[0, 0], [0, 0], [0, 8]], terminated=True)
+    batch[keys.ALIVE][0, 1:, 0] = False
+    assert value_targets(batch, "team", td_lambda=0)[0][0] == 0.5 * 0.5 * 4
+
+
+def test_reinforce_loss_from_its_definition():
+    config, _, policy, batch = collected("gin", "traffic-junction/easy", {"learner": "reinforce"})
+    out = policy.unroll(batch, [keys.LOG_PROB, keys.VALUE, keys.ENTROPY, keys.LOGITS])
+    acted = acting_mask(batch)[:, :-1]
+    advantage, target = (
+        x[acted] for x in advantages(batch, out[keys.VALUE], config.train, config.pg)
+    )
+    assert (advantage.mean(), advantage.std(correction=0)) == pytest.approx((0, 1), abs=1e-4)
+    log_prob, value, entropy = (
+        out[k][:, :-1][acted] for k in (keys.LOG_PROB, keys.VALUE, keys.ENTROPY)
+    )
+    losses = ReinforceLoss(policy, config.train, config.pg)(batch)
+    assert_close(losses["loss_policy"], -(advantage * log_prob).mean())
+    assert_close(losses["loss_value"], config.pg.value_weight * (value - target).square().mean())
+    assert_close(losses["loss_entropy"], -config.pg.entropy * entropy.mean())
+
+
+def make_loss(config, env, policy):
+    assert set(LEARNERS) == {"qmix", "vdn", "reinforce"}
+    if config.value_based:
+        mixer = ScaledQMixer(env, 8) if config.learner == "qmix" else VDNMixer(env.n_agents, "cpu")
+        return EpisodeQLoss(policy, mixer, config.train, config.q)
+    return ReinforceLoss(policy, config.train, config.pg)
+
+
+@pytest.mark.parametrize(("method", "learner"), PAIRS)
+def test_padding_and_dead_agents_reach_no_loss(method, learner):
+    config, env, policy, batch = collected(method, "traffic-junction/easy", {"learner": learner})
+    loss, spoilt = make_loss(config, env, policy), pad(batch, [0, 0, 0, 3])
+    dead = ~spoilt[keys.ALIVE][..., 0]
+    spoilt[keys.ACTION][dead] = 1 - spoilt[keys.ACTION][dead]
+    spoilt[keys.OBSERVATION]["value"][dead] = 7
+    spoilt[keys.after(keys.REWARD)][~spoilt[keys.VALID][..., 0]] = 1000
+    assert_close(dict(loss(spoilt)), dict(loss(batch)))
+
+
+@pytest.mark.parametrize("gate", ["importance", "learned"])
+@pytest.mark.parametrize(("method", "learner"), PAIRS)
+def test_every_weight_is_trained_by_its_own_objective_alone(method, learner, gate):
+    config, env, policy, batch = collected(
+        method, "beacon", {"learner": learner, "gate.kind": gate}
+    )
+    losses = make_loss(config, env, policy)(batch)
+    named = {name: weights for name, weights in policy.named_parameters() if weights.requires_grad}
+
+    def trained_by(value):
+        found = torch.autograd.grad(
+            value, list(named.values()), allow_unused=True, retain_graph=True
+        )
+        return {
+            name for name, grad in zip(named, found, strict=True) if grad is not None and grad.any()
+        }
+
+    predictor = {name for name in named if "predictor" in name}
+    if predictor:
+        assert trained_by(losses.pop("loss_aux")) == predictor
+    task_loss = sum(value for name, value in losses.items() if name.startswith("loss"))
+    assert trained_by(task_loss) == set(named) - predictor
+
+
+def test_qmix_is_monotonic_in_every_agent():
+    _, env, _, batch = collected("silent", "blocker")
+    mixer, values = ScaledQMixer(env, 8), torch.randn(*batch.shape, 3, 1, requires_grad=True)
+    for weights in mixer.parameters():
+        weights.data.normal_()
+    mixer(values, batch[keys.STATE]).sum().backward()
+    assert (values.grad >= 0).all()
+
+
+def test_a_non_finite_loss_changes_no_weight():
+    layer = nn.Linear(1, 1)
+    before = layer.weight.clone()
+    with pytest.raises(DivergedError, match="loss_x is nan"):
+        Updater(layer, Optim()).step(TensorDict(loss_x=layer.weight.sum() * torch.nan))
+    assert torch.equal(layer.weight, before)
+
+
+def test_the_predictor_has_its_own_optimiser_and_rate():
+    config, env, policy, _ = collected("immac", "beacon")
+    updater = Updater(make_loss(config, env, policy), Optim(lr=1.0, final_lr_share=0.2))
+    main, own = (optimizer.param_groups[0] for optimizer in updater.optimizers)
+    assert set(own["params"]) == {w for name, w in policy.named_parameters() if "predictor" in name}
+    for progress, rate in [(0.5, 1.0), (0.75, 0.6), (1.0, 0.2)]:
+        updater.set_progress(progress)
+        assert (main["lr"], own["lr"]) == pytest.approx((rate, config.novelty.lr))

@@ -1,0 +1,64 @@
+"""Small runs and policies for the tests."""
+
+import torch
+
+from commrl.pipelines.config import names, resolve
+from commrl.pipelines.learning.collector import play
+from commrl.pipelines.run import RunFolder, seeding
+from commrl.recipes.catalog import METHODS
+
+PAIRS = [
+    (method, learner)
+    for method in names.METHODS
+    for learner in names.LEARNERS
+    if not (method in names.SYNCHRONY_METHODS and learner in names.VALUE_LEARNERS)
+]
+SMALL = {
+    "model.width": 12,
+    "train.envs": 6,
+    "q.batch": 4,
+    "q.buffer": 16,
+    "q.updates": 2,
+    "q.target_every": 3,
+    "eval.episodes": 16,
+    "eval.curve_episodes": 4,
+    "eval.points": 2,
+}
+
+
+def build(method, task, *settings):
+    config = resolve(method, task, SMALL, *settings)
+    env = seeding.make_env(config, config.train.envs)
+    return config, env, METHODS[method](config, env).policy()
+
+
+def collected(method, task, *settings):
+    """A config, env and policy whose gate is calibrated, and a batch that it then played."""
+    config, env, policy = build(method, task, *settings)
+    policy.adapt(play(env, policy, explore=True))
+    return config, env, policy, play(env, policy, explore=True)
+
+
+def flags(settings):
+    return [word for name, value in settings.items() for word in (f"--{name}", str(value))]
+
+
+def assert_same(a, b, where=""):
+    if isinstance(a, dict):
+        assert a.keys() == b.keys(), where
+        for key in a:
+            assert_same(a[key], b[key], f"{where}/{key}")
+    elif isinstance(a, list | tuple):
+        for index, (x, y) in enumerate(zip(a, b, strict=True)):
+            assert_same(x, y, f"{where}/{index}")
+    else:
+        assert torch.equal(a, b) if isinstance(a, torch.Tensor) else a == b, where
+
+
+def assert_same_run(first, second):
+    """Weights, optimisers, buffers, generators and every metric are identical."""
+    states = [RunFolder(path).read_checkpoint() for path in (first, second)]
+    for state in states:
+        del state["history"]["run_id"], state["history"]["seconds"]
+    assert_same(*states)
+    assert (first / "metrics.csv").read_bytes() == (second / "metrics.csv").read_bytes()
