@@ -1,14 +1,28 @@
 """The parts of a communicating policy, as TensorDictModules. They know no task and no learner."""
 
 from commrl.components.actors import ActionLikelihood, CategoricalActor, EpsilonGreedy
-from commrl.components.aggregators import ImportanceAttention, MeanInbox
+from commrl.components.aggregators import (
+    IC3NetInbox,
+    ImportanceAttention,
+    ImportanceWeights,
+    MeanInbox,
+)
 from commrl.components.channel import BroadcastChannel
-from commrl.components.encoders import Copy, GRUMemory, LSTMMemory, ObservationEncoder, Projection
+from commrl.components.encoders import (
+    Copy,
+    GRUCell,
+    LSTMCell,
+    Memory,
+    ObservationEncoder,
+    Projection,
+    Reflection,
+)
 from commrl.components.gates import LearnedGate, OpenGate, RandomGate, RateGate, ThresholdGate
 from commrl.components.heads import ActionHead, Head
-from commrl.components.novelty import RNDScorer, Salience
+from commrl.components.novelty import Curiosity, RNDScorer, Salience
 from commrl.components.part import Chain, Part
 from commrl.components.reports import ReportGenerator
+from commrl.components.tarmac import MixedAttention, TarMACAttention
 from commrl.components.validator import Consensus, Synchrony
 
 __all__ = [
@@ -19,13 +33,18 @@ __all__ = [
     "Chain",
     "Consensus",
     "Copy",
+    "Curiosity",
     "EpsilonGreedy",
-    "GRUMemory",
+    "GRUCell",
     "Head",
+    "IC3NetInbox",
     "ImportanceAttention",
-    "LSTMMemory",
+    "ImportanceWeights",
+    "LSTMCell",
     "LearnedGate",
     "MeanInbox",
+    "Memory",
+    "MixedAttention",
     "ObservationEncoder",
     "OpenGate",
     "Part",
@@ -33,8 +52,10 @@ __all__ = [
     "RNDScorer",
     "RandomGate",
     "RateGate",
+    "Reflection",
     "ReportGenerator",
     "Salience",
     "Synchrony",
+    "TarMACAttention",
     "ThresholdGate",
 ]

@@ -44,6 +44,17 @@ class MeanInbox(Part):
         return mean_inbox(received, delivered, self.include_own)
 
 
+class IC3NetInbox(Part):
+    """As in IC3Net's code: the others' sum over the living less one; the silent hear nothing."""
+
+    def __init__(self) -> None:
+        super().__init__([RECEIVED, keys.SENT, keys.ALIVE], [keys.INBOX])
+
+    def compute(self, received: Tensor, sent: Tensor, alive: Tensor) -> Tensor:
+        others = (alive.sum(-2, keepdim=True) - 1).clamp(min=1)
+        return (received.sum(-2) - own(received)) * (sent / others)
+
+
 class ImportanceWeights(Part):
     """α = softmax(score) over what arrived.
 
@@ -65,6 +76,8 @@ class WeightedSum(Part):
         super().__init__([RECEIVED, WEIGHTS], [keys.INBOX])
 
     def compute(self, received: Tensor, weights: Tensor) -> Tensor:
+        if weights.shape[-2] > received.shape[-3]:
+            return weights @ received.squeeze(-3)
         return per_agent((weights.unsqueeze(-1) * received).sum(-2), received.shape[-2])
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from commrl.components.layers import AgentLinear, ObservationLinear, tanh, uniform
-from commrl.components.part import Part
+from commrl.components.part import Chain, Part
 from commrl.core import keys
 from commrl.core.compact import Observation
 from commrl.core.keys import Key
@@ -14,6 +14,7 @@ from commrl.core.keys import Key
 # What the observation adds to a cell's gates. As a key of its own, it is computed for all time
 # steps at once, outside the recurrent loop.
 DRIVE = (keys.AGENTS, "drive")
+HEARD_DRIVE = (keys.AGENTS, "heard_drive")
 
 
 class ObservationEncoder(Part):
@@ -55,53 +56,67 @@ class Projection(Part):
         return self.layer(x)
 
 
-class Memory(Part):
-    """A recurrent cell on `drive` [*B, N, gates × width] and, if `hears`, an inbox that wide.
+class Hearing(Part):
+    """Add the inbox to the drive.
 
     Placed before the receiver it hears the last step's inbox, and after it this step's.
     """
 
+    def __init__(self, inbox: int, drive: int, agents: int | None = None) -> None:
+        super().__init__([DRIVE, keys.INBOX], [HEARD_DRIVE], {keys.INBOX: inbox})
+        self.layer = AgentLinear(inbox, drive, agents, bias=False)
+
+    def compute(self, drive: Tensor, inbox: Tensor) -> Tensor:
+        return drive + self.layer(inbox)
+
+
+class Cell(Part):
+    """A recurrent cell on a drive [*B, N, gates × width], which holds its input and biases."""
+
     gates: ClassVar[int]
     state: ClassVar[tuple[Key, ...]]
 
-    def __init__(self, width: int, hears: int = 0, agents: int | None = None) -> None:
-        heard: dict[Key, int] = {keys.INBOX: hears} if hears else {}
-        carries = dict.fromkeys(self.state, width) | heard
-        super().__init__([DRIVE, *carries], self.state, carries)
+    def __init__(self, width: int, agents: int | None = None) -> None:
+        super().__init__([DRIVE, *self.state], self.state, dict.fromkeys(self.state, width))
         self.width = width
         self.recur = AgentLinear(width, self.gates * width, agents, bias=False)
-        self.hear = AgentLinear(hears, self.gates * width, agents, bias=False) if hears else None
-
-    def _driven(self, drive: Tensor, inbox: Tensor | None) -> Tensor:
-        return drive if self.hear is None else drive + self.hear(inbox)
 
 
-class GRUMemory(Memory):
-    """`torch.nn.GRUCell`, with its biases in the drive."""
+class GRUCell(Cell):
+    """The equations of `torch.nn.GRUCell`."""
 
     gates, state = 3, (keys.HIDDEN,)
 
-    def compute(self, drive: Tensor, hidden: Tensor, inbox: Tensor | None = None) -> Tensor:
+    def compute(self, drive: Tensor, hidden: Tensor) -> Tensor:
         sizes = [2 * self.width, self.width]
-        gates, candidate = self._driven(drive, inbox).split(sizes, -1)
-        recalled_gates, recalled = self.recur(hidden).split(sizes, -1)
+        gates, candidate = drive.split_with_sizes(sizes, -1)
+        recalled_gates, recalled = self.recur(hidden).split_with_sizes(sizes, -1)
         reset, keep = (gates + recalled_gates).sigmoid_().chunk(2, -1)
         return torch.lerp(tanh(candidate.addcmul(reset, recalled)), hidden, keep)
 
 
-class LSTMMemory(Memory):
-    """`torch.nn.LSTMCell`, with its biases in the drive."""
+class LSTMCell(Cell):
+    """The equations of `torch.nn.LSTMCell`."""
 
     gates, state = 4, (keys.HIDDEN, keys.CELL)
 
-    def compute(
-        self, drive: Tensor, hidden: Tensor, cell: Tensor, inbox: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
-        admit, keep, candidate, show = (self._driven(drive, inbox) + self.recur(hidden)).chunk(
-            4, -1
-        )
+    def compute(self, drive: Tensor, hidden: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
+        admit, keep, candidate, show = (drive + self.recur(hidden)).chunk(4, -1)
         cell = (keep.sigmoid() * cell).addcmul_(admit.sigmoid(), tanh(candidate))
         return show.sigmoid() * tanh(cell), cell
+
+
+class Memory(Chain):
+    """A cell that reads the drive and, if `hears`, an inbox of that width; writes `hidden`."""
+
+    def __init__(
+        self, cell: type[Cell], width: int, hears: int = 0, agents: int | None = None
+    ) -> None:
+        if hears:
+            hearing = Hearing(hears, cell.gates * width, agents)
+            super().__init__(hearing, cell(width, agents).remap({DRIVE: HEARD_DRIVE}))
+        else:
+            super().__init__(cell(width, agents))
 
 
 class Copy(Part):
@@ -112,3 +127,16 @@ class Copy(Part):
 
     def compute(self, x: Tensor) -> Tensor:
         return x
+
+
+class Reflection(Part):
+    """Between rounds, fold the inbox into what the agent speaks from: x ← tanh(W [x, inbox])."""
+
+    def __init__(
+        self, width: int, inbox: int, agents: int | None = None, key: Key = keys.HIDDEN
+    ) -> None:
+        super().__init__([key, keys.INBOX], [key])
+        self.layer = AgentLinear(width + inbox, width, agents)
+
+    def compute(self, x: Tensor, inbox: Tensor) -> Tensor:
+        return tanh(self.layer(torch.cat([x, inbox], -1)))

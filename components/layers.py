@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from commrl.components.products import affine
 from commrl.core import compact
 
 # Up to this size, a dense product beats looking rows up.
@@ -44,9 +45,9 @@ class AgentLinear(nn.Module):
             return self._biased(torch.einsum("...ni,nio->...no", x, self.weight))
         if x.stride(-2) == 0:
             # All agents hold the same row, as with a broadcast inbox: one product serves them.
-            one = functional.linear(x[..., :1, :].contiguous(), self.weight.T, self.bias)
+            one = affine(x[..., :1, :].contiguous(), self.weight, self.bias)
             return one.expand(*x.shape[:-1], -1)
-        return functional.linear(x, self.weight.T, self.bias)
+        return affine(x, self.weight, self.bias)
 
     def _biased(self, y: Tensor) -> Tensor:
         bias = self.bias

@@ -7,6 +7,7 @@ from commrl.components.layers import ObservationLinear, mlp
 from commrl.components.part import Chain, Part
 from commrl.core import keys
 from commrl.core.compact import Observation
+from commrl.core.keys import Key
 
 ERROR = (keys.AGENTS, "prediction_error")
 
@@ -14,14 +15,10 @@ ERROR = (keys.AGENTS, "prediction_error")
 class PredictionError(Part):
     """Write `|f(o) - g(o)|²`, averaged over outputs, and the same as the loss that trains `g`."""
 
-    def __init__(
-        self, obs_size: int, width: int, lr: float, weight_decay: float, gain: float
-    ) -> None:
+    def __init__(self, obs_size: int, width: int, lr: float, weight_decay: float) -> None:
         super().__init__([keys.OBSERVATION], [ERROR, keys.AUX_LOSS])
-        self.target = mlp(ObservationLinear(obs_size, width, gain=gain), width).requires_grad_(
-            False
-        )
-        self.predictor = mlp(ObservationLinear(obs_size, width, gain=gain), width, width)
+        self.target = mlp(ObservationLinear(obs_size, width), width).requires_grad_(False)
+        self.predictor = mlp(ObservationLinear(obs_size, width), width, width)
         self.optimizer_options = {"lr": lr, "weight_decay": weight_decay}
 
     def compute(self, observation: Observation) -> tuple[Tensor, Tensor]:
@@ -53,29 +50,46 @@ class RNDScorer(Chain):
         width: int = 32,
         lr: float = 1e-3,
         weight_decay: float = 1.0,
-        gain: float = 1.0,
     ) -> None:
-        super().__init__(PredictionError(obs_size, width, lr, weight_decay, gain), Importance())
+        super().__init__(PredictionError(obs_size, width, lr, weight_decay), Importance())
 
 
-class Salience(Part):
-    """Standardise importance for a softmax, which raw errors are too small to move."""
+class Standardised(Part):
+    """Base of the parts that need importance's recent mean and standard deviation."""
 
     replayed = True
     mean: Tensor
     deviation: Tensor
 
-    def __init__(self, temperature: float = 1.0) -> None:
-        super().__init__([keys.IMPORTANCE], [keys.SALIENCE])
-        self.temperature = temperature
+    def __init__(self, writes: Key) -> None:
+        super().__init__([keys.IMPORTANCE], [writes])
         self.register_buffer("mean", torch.tensor(0.0))
         self.register_buffer("deviation", torch.tensor(1.0))
-
-    def compute(self, importance: Tensor) -> Tensor:
-        return (importance - self.mean) / (self.temperature * self.deviation)
 
     def adapt(self, importance: Tensor) -> None:
         deviation, mean = torch.std_mean(importance, correction=0)
         self.mean.copy_(mean)
         # Equal scores have no spread; a floor keeps the next unequal one in range.
         self.deviation.copy_(deviation.maximum(1e-3 * mean.abs() + 1e-12))
+
+
+class Salience(Standardised):
+    """Standardise importance for a softmax, which raw errors are too small to move."""
+
+    def __init__(self, temperature: float = 1.0) -> None:
+        super().__init__(keys.SALIENCE)
+        self.temperature = temperature
+
+    def compute(self, importance: Tensor) -> Tensor:
+        return (importance - self.mean) / (self.temperature * self.deviation)
+
+
+class Curiosity(Standardised):
+    """An intrinsic reward: `weight` times importance over its root mean square."""
+
+    def __init__(self, weight: float) -> None:
+        super().__init__(keys.BONUS)
+        self.weight = weight
+
+    def compute(self, importance: Tensor) -> Tensor:
+        return importance * (self.weight / self.mean.hypot(self.deviation))

@@ -27,6 +27,7 @@ EMBEDDING = (AGENTS, "embedding")  # [*B, N, W]
 HIDDEN = (AGENTS, "hidden")  # [*B, N, W]
 CELL = (AGENTS, "cell")  # [*B, N, W], an LSTM's second state
 MESSAGE = (AGENTS, "message")  # [*B, N, D]
+SIGNATURE = (AGENTS, "signature")  # [*B, N, K], the key that TarMAC sends with a message
 IMPORTANCE = (AGENTS, "importance")  # [*B, N, 1]
 SALIENCE = (AGENTS, "salience")  # [*B, N, 1], importance on the scale that attention uses
 SENT = (AGENTS, "sent")  # [*B, N, 1], True or 1 where the gate is open

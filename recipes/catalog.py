@@ -13,18 +13,23 @@ from commrl.envs import TaskEnv
 from commrl.pipelines.config import Config
 from commrl.pipelines.policy import Parts
 from commrl.pipelines.run import Run
-from commrl.recipes import baselines, gin, immac, qmix, reinforce, vdn
+from commrl.recipes import baselines, gin, immac, mappo, qmix, reinforce, vdn
 
 METHODS: dict[str, Callable[[Config, TaskEnv], Parts]] = {
     "immac": immac.parts,
     "gin": gin.parts,
     "curious-gin": gin.parts,
+    "tarmac": baselines.talking,
+    "immac-tarmac": immac.parts,
+    "commnet": baselines.talking,
+    "ic3net": baselines.talking,
     "silent": baselines.silent,
 }
 LEARNERS: dict[str, Callable[[Run], None]] = {
     "qmix": qmix.train,
     "vdn": vdn.train,
     "reinforce": reinforce.train,
+    "mappo": mappo.train,
 }
 
 

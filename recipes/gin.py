@@ -23,7 +23,7 @@ def parts(config: Config, env: TaskEnv) -> Parts:
         encoder = Chain(encoder, memory)
     return Parts(
         encoder=encoder,
-        scorer=build.scorer(config, env) if config.gate.kind == "importance" else None,
+        scorer=build.scorer_if_needed(config, env),
         speaker=speaker,
         gate=build.gate(config, env),
         receiver=Consensus(gin.gain, gin.centred),

@@ -4,12 +4,17 @@ METHODS = {
     "immac": "novelty decides who speaks and who is heard",
     "gin": "a zero-sum reward for reports that agree with the consensus",
     "curious-gin": "GIN with that reward negated, paying for surprise",
+    "tarmac": "receivers weigh messages by matching a query to their keys",
+    "immac-tarmac": "TarMAC's weights mixed with IMMAC's, behind IMMAC's gate",
+    "commnet": "everyone hears the mean of the others",
+    "ic3net": "CommNet with a learned gate",
     "silent": "the same recurrent agent with no channel",
 }
 LEARNERS = {
     "qmix": "Q-learning on the team's reward, with a monotonic mixer",
     "vdn": "Q-learning on the team's reward, summing the agents' values",
     "reinforce": "policy gradient with a baseline, on each agent's own return or the team's",
+    "mappo": "recurrent PPO with a central or local critic, on either return",
 }
 PRESETS = {
     "tuned": "the best settings known for the task",

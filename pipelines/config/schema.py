@@ -23,25 +23,30 @@ class Config(Settings):
     model: sections.Model = field(default_factory=sections.Model)
     message: sections.Message = field(default_factory=sections.Message)
     gate: sections.Gate = field(default_factory=sections.Gate)
-    attention: sections.Attention = field(default_factory=sections.Attention)
+    receiver: sections.Receiver = field(default_factory=sections.Receiver)
     novelty: sections.Novelty = field(default_factory=sections.Novelty)
     gin: sections.Gin = field(default_factory=sections.Gin)
     train: sections.Train = field(default_factory=sections.Train)
     optim: sections.Optim = field(default_factory=sections.Optim)
     q: sections.Q = field(default_factory=sections.Q)
     pg: sections.PolicyGradient = field(default_factory=sections.PolicyGradient)
+    ppo: sections.PPO = field(default_factory=sections.PPO)
     eval: sections.Eval = field(default_factory=sections.Eval)
     log: sections.Log = field(default_factory=sections.Log)
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.method != "silent" and not self.source_width:
+            raise InputError("message.source observation needs a model.embedding above 0")
+        if self.method in names.SYNCHRONY_METHODS and self.message.source != "memory":
+            raise InputError(f"{self.method} reports from its memory; message.source cannot change")
         if self.method in names.SYNCHRONY_METHODS and (
             self.value_based or self.pg.returns == "team"
         ):
             source = f"the {self.learner} learner" if self.value_based else "pg.returns team"
             raise InputError(
-                f"{self.method} cannot learn under {source}: synchrony sums to zero over the team, "
-                "so it cancels in a team reward. Use --learner reinforce with --pg.returns own."
+                f"{self.method} cannot learn under {source}: synchrony sums to zero, so it cancels "
+                "in a team reward. Use --learner reinforce or mappo, with --pg.returns own."
             )
 
     @property
@@ -49,8 +54,20 @@ class Config(Settings):
         return self.learner in names.VALUE_LEARNERS
 
     @property
+    def source_width(self) -> int:
+        return self.model.embedding if self.message.source == "observation" else self.model.width
+
+    @property
     def message_width(self) -> int:
-        return self.message.width or self.model.width
+        return self.message.width or self.source_width
+
+    @property
+    def unused_sections(self) -> set[str]:
+        """The sections that this method and learner never read."""
+        unused = {"pg", "ppo"} if self.value_based else {"q"}
+        unused |= {"ppo"} if self.learner == "reinforce" else set()
+        unused |= {"receiver"} if self.method in names.SYNCHRONY_METHODS else {"gin"}
+        return unused | ({"message", "gate", "receiver"} if self.method == "silent" else set())
 
     @property
     def schedule_frames(self) -> int:

@@ -23,9 +23,18 @@ class Model(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class Message(Settings):
-    width: int | None = setting(None, "values in a message; none: the memory's size", 1, MAX_WIDTH)
+    source: Literal["memory", "observation", "last-memory"] = setting(
+        "memory", "what an agent speaks from"
+    )
+    width: int | None = setting(None, "values in a message; none: the source itself", 1, MAX_WIDTH)
     rounds: int = setting(1, "exchanges per step", 1, 16)
-    remember: bool = setting(True, "the inbox feeds the memory as well as the head")
+    remember: bool = setting(True, "the inbox feeds the memory")
+    to_head: bool = setting(True, "the inbox feeds the head")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (self.remember or self.to_head):
+            raise InputError("with message.remember and message.to_head off, no message is read")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,11 +58,20 @@ class Gate(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Attention(Settings):
-    kind: Literal["importance", "mean"] = setting("importance", "how messages are weighed")
+class Receiver(Settings):
+    kind: Literal["importance", "mean", "mean-of-others", "ic3net", "tarmac", "mixed"] = setting(
+        "mean-of-others", "how messages are weighed"
+    )
     standardise: bool = setting(True, "standardise importance before the softmax")
     temperature: float = setting(1.0, "divides standardised importance", 1e-3, 1e6)
     count_silent: bool = setting(False, "silent agents stay in the softmax, with a score of 0")
+    signature: int = setting(16, "size of TarMAC's keys and queries", 1, MAX_WIDTH)
+    importance_share: float = setting(0.4, "importance's share beside TarMAC, if mixed", 0, 1)
+    mix: Literal["weights", "scores"] = setting("weights", "what is mixed")
+
+    @property
+    def weighs_importance(self) -> bool:
+        return self.kind in ("importance", "mixed")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,7 +79,7 @@ class Novelty(Settings):
     width: int = setting(32, "size of RND's layers", 1, MAX_WIDTH)
     lr: float = setting(1e-3, "the predictor's learning rate", 0, 1)
     weight_decay: float = setting(1.0, "makes the predictor forget rare events", 0, 1000)
-    input_gain: float = setting(1.0, "scale of RND's initial input weights", 0, 1000)
+    bonus: float = setting(0.0, "size of a curiosity reward for importance", 0, 1000)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,6 +100,9 @@ class Train(Settings):
     bootstrap: bool = setting(True, "value continues past a time limit; false: it ends there")
     max_steps: int | None = setting(
         None, "cut training episodes here, as at a time limit; evaluation never is", 1
+    )
+    cut_gradients: int | None = setting(
+        None, "stop gradients through the memory every this many steps", 1
     )
     schedule_frames: int | None = setting(
         None, "frames that schedules and curricula span; none: the first budget", 1, MAX_FRAMES
@@ -119,7 +140,15 @@ class PolicyGradient(Settings):
     entropy: float = setting(0.01, "first weight of the entropy bonus", 0, 100)
     final_entropy_share: float = setting(1.0, "that weight ends the schedule at this share", 0, 1)
     value_weight: float = setting(0.5, "weight of the baseline's loss", 0, 100)
+    critic: Literal["local", "central"] = setting("local", "central also reads the global state")
     normalise: bool = setting(True, "standardise advantages over living agents' steps")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PPO(Settings):
+    epochs: int = setting(2, "passes over each collection", 1, 1000)
+    minibatches: int = setting(4, "updates per pass, each on whole episodes", 1, 65536)
+    clip: float = setting(0.2, "how far the probability ratio may move", 0, 1000)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -23,7 +23,9 @@ class EpisodeLoss(LossModule):
         self.policy, self.returns = policy, train
 
     def forward(self, episodes: TensorDictBase) -> TensorDictBase:
-        outputs = self.policy.unroll(episodes, [*self.needs, keys.AUX_LOSS])
+        outputs = self.policy.unroll(
+            episodes, [*self.needs, keys.AUX_LOSS], self.returns.cut_gradients
+        )
         terms = self.terms(episodes, outputs)
         if keys.AUX_LOSS in outputs:
             terms["loss_aux"] = masked_mean(outputs[keys.AUX_LOSS], acting_mask(episodes))

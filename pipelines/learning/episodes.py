@@ -1,5 +1,8 @@
 """Reshaping and storing batches of episodes, [B, T + 1]."""
 
+from collections.abc import Iterator
+
+import torch
 from tensordict import TensorDict, TensorDictBase, pad
 from torch import Tensor
 
@@ -24,3 +27,9 @@ def to_state(episodes: TensorDictBase | None) -> dict[Key, Tensor]:
 
 def from_state(state: dict[Key, Tensor]) -> TensorDictBase | None:
     return TensorDict(state, state[keys.VALID].shape[:2]) if state else None
+
+
+def minibatches(episodes: TensorDictBase, count: int) -> Iterator[TensorDictBase]:
+    """Deal the episodes, shuffled, into at most `count` batches."""
+    for rows in torch.randperm(len(episodes)).tensor_split(min(count, len(episodes))):
+        yield trimmed(episodes[rows.to(episodes.device)])

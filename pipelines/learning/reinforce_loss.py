@@ -1,7 +1,7 @@
 """REINFORCE with a baseline. TorchRL's own loss cannot train an action and a gate together."""
 
 from tensordict import TensorDictBase
-from torch import Tensor
+from torch import Tensor, nn
 
 from commrl.core import keys
 from commrl.core.keys import Key
@@ -13,25 +13,45 @@ from commrl.pipelines.policy.policy import Policy, acting_mask
 
 
 class ReinforceLoss(EpisodeLoss):
-    """The policy gradient of every draw that wrote a `log_prob`, over living agents' steps."""
+    """The policy gradient of every draw that wrote a `log_prob`, over living agents' steps.
 
-    needs = (keys.LOG_PROB, keys.ENTROPY, keys.VALUE)
+    The baseline is the policy's `value`, plus `critic(hidden, state)` if there is one.
+    """
 
-    def __init__(self, policy: Policy, train: Train, pg: PolicyGradient) -> None:
+    needs: tuple[Key, ...] = (keys.LOG_PROB, keys.ENTROPY, keys.VALUE)
+
+    def __init__(
+        self, policy: Policy, train: Train, pg: PolicyGradient, critic: nn.Module | None = None
+    ) -> None:
+        if critic is not None:
+            self.needs = (*self.needs, keys.HIDDEN)
         super().__init__(policy, train)
-        self.pg, self.entropy_weight = pg, pg.entropy
+        self.pg, self.critic, self.entropy_weight = pg, critic, pg.entropy
 
     def set_progress(self, progress: float) -> None:
         self.entropy_weight = self.pg.entropy * (1 - progress * (1 - self.pg.final_entropy_share))
 
+    def value(self, episodes: TensorDictBase, outputs: dict[Key, Tensor]) -> Tensor:
+        """[B, T + 1, N, 1]."""
+        if self.critic is None:
+            return outputs[keys.VALUE]
+        return outputs[keys.VALUE] + self.critic(outputs[keys.HIDDEN], episodes[keys.STATE])
+
+    def objective(
+        self, episodes: TensorDictBase, log_prob: Tensor, value: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """What each step's draws should maximise, and the value's target; each [B, T, N, 1]."""
+        advantage, target = advantages(episodes, value, self.returns, self.pg)
+        return advantage * log_prob[:, :-1], target
+
     def terms(self, episodes: TensorDictBase, outputs: dict[Key, Tensor]) -> dict[str, Tensor]:
-        advantage, target = advantages(episodes, outputs[keys.VALUE], self.returns, self.pg)
-        log_prob, entropy, value = (outputs[key][:, :-1] for key in self.needs)
-        acted = acting_mask(episodes)[:, :-1]
-        entropy = masked_mean(entropy, acted)
+        value, acted = self.value(episodes, outputs), acting_mask(episodes)[:, :-1]
+        objective, target = self.objective(episodes, outputs[keys.LOG_PROB], value)
+        error = masked_mean((value[:, :-1] - target).square(), acted)
+        entropy = masked_mean(outputs[keys.ENTROPY][:, :-1], acted)
         return {
-            "loss_policy": -masked_mean(advantage * log_prob, acted),
-            "loss_value": self.pg.value_weight * masked_mean((value - target).square(), acted),
+            "loss_policy": -masked_mean(objective, acted),
+            "loss_value": self.pg.value_weight * error,
             "loss_entropy": -self.entropy_weight * entropy,
             "entropy": entropy.detach(),
         }

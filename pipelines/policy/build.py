@@ -4,13 +4,14 @@ from tensordict.nn import TensorDictModuleBase as Module
 
 from commrl import components
 from commrl.components import Chain
-from commrl.components.encoders import DRIVE, Memory
+from commrl.components.encoders import DRIVE, Cell
 from commrl.core import keys
 from commrl.core.keys import Key
 from commrl.envs import TaskEnv
 from commrl.pipelines.config import Config
+from commrl.pipelines.policy.parts import Parts
 
-_MEMORIES: dict[str, type[Memory]] = {"gru": components.GRUMemory, "lstm": components.LSTMMemory}
+_CELLS: dict[str, type[Cell]] = {"gru": components.GRUCell, "lstm": components.LSTMCell}
 
 
 def weight_sets(config: Config, env: TaskEnv) -> int | None:
@@ -21,7 +22,7 @@ def weight_sets(config: Config, env: TaskEnv) -> int | None:
 def senses(config: Config, env: TaskEnv) -> Module:
     """Observation → the memory's drive, by way of an embedding if `model.embedding` is set."""
     model, agents = config.model, weight_sets(config, env)
-    drive = _MEMORIES[model.memory].gates * model.width
+    drive = _CELLS[model.memory].gates * model.width
     first = components.ObservationEncoder(
         env.obs_size,
         model.embedding or drive,
@@ -41,28 +42,26 @@ def senses(config: Config, env: TaskEnv) -> Module:
 def memory(config: Config, env: TaskEnv, inbox: int = 0) -> Module:
     """Drive → hidden. It hears an inbox of this width unless `message.remember` is off."""
     hears = inbox if config.message.remember else 0
-    return _MEMORIES[config.model.memory](config.model.width, hears, weight_sets(config, env))
-
-
-def encoder(config: Config, env: TaskEnv, inbox: int = 0) -> Module:
-    """Observation → hidden."""
-    return Chain(senses(config, env), memory(config, env, inbox))
-
-
-def speaker(config: Config, env: TaskEnv) -> Module:
-    """Hidden → message: itself, or a projection if `message.width` is set."""
-    if config.message.width is None:
-        return components.Copy()
-    widths = (config.model.width, config.message.width)
-    return components.Projection(keys.HIDDEN, keys.MESSAGE, *widths, weight_sets(config, env))
+    return components.Memory(
+        _CELLS[config.model.memory], config.model.width, hears, weight_sets(config, env)
+    )
 
 
 def scorer(config: Config, env: TaskEnv) -> Module:
-    """Observation → importance."""
+    """Observation → importance, with the salience and the curiosity bonus made from it."""
     novelty = config.novelty
-    return components.RNDScorer(
-        env.obs_size, novelty.width, novelty.lr, novelty.weight_decay, novelty.input_gain
-    )
+    parts = [components.RNDScorer(env.obs_size, novelty.width, novelty.lr, novelty.weight_decay)]
+    if config.receiver.weighs_importance and config.receiver.standardise:
+        parts.append(components.Salience(config.receiver.temperature))
+    if novelty.bonus:
+        parts.append(components.Curiosity(novelty.bonus))
+    return Chain(*parts)
+
+
+def scorer_if_needed(config: Config, env: TaskEnv) -> Module | None:
+    """`scorer`, if the gate, the receiver or a curiosity bonus reads importance."""
+    uses = config.gate.kind == "importance" or config.receiver.weighs_importance
+    return scorer(config, env) if uses or config.novelty.bonus else None
 
 
 def gate(config: Config, env: TaskEnv) -> Module:
@@ -83,11 +82,66 @@ def gate(config: Config, env: TaskEnv) -> Module:
     return kind(chosen.target_rate)
 
 
+def receiver(config: Config, env: TaskEnv) -> Module:
+    """The aggregator that `receiver.kind` names."""
+    chosen = config.receiver
+    score = keys.SALIENCE if chosen.standardise else keys.IMPORTANCE
+    if chosen.kind in ("mean", "mean-of-others"):
+        return components.MeanInbox(include_own=chosen.kind == "mean")
+    if chosen.kind == "ic3net":
+        return components.IC3NetInbox()
+    if chosen.kind == "importance":
+        return components.ImportanceAttention(score, chosen.count_silent)
+    source, width = _source(config)
+    tarmac = components.TarMACAttention(width, chosen.signature, weight_sets(config, env), source)
+    if chosen.kind == "tarmac":
+        return tarmac
+    importance = components.ImportanceWeights(score, chosen.count_silent)
+    return components.MixedAttention(tarmac, importance, chosen.importance_share, chosen.mix)
+
+
+def team(
+    config: Config, env: TaskEnv, *, scorer: Module | None, gate: Module, receiver: Module
+) -> Parts:
+    """Recurrent agents around this exchange. `message.source` says what they speak from.
+
+    Speaking from the observation or the last step's memory, they update their memory after the
+    exchange, so it takes in this step's inbox rather than the last one's.
+    """
+    agents, inbox, (source, width) = weight_sets(config, env), config.message_width, _source(config)
+    speaker: list[Module] = [components.Copy(source)]
+    if config.message.width is not None:
+        speaker = [components.Projection(source, keys.MESSAGE, width, inbox, agents)]
+    if keys.received(keys.SIGNATURE) in receiver.in_keys:
+        signature = config.receiver.signature
+        speaker.append(components.Projection(source, keys.SIGNATURE, width, signature, agents))
+    before, after = [senses(config, env)], [head(config, env, inbox)]
+    if config.message.source == "memory":
+        before.append(memory(config, env, inbox))
+    else:
+        after.insert(0, memory(config, env, inbox))
+    return Parts(
+        encoder=Chain(*before),
+        scorer=scorer,
+        speaker=Chain(*speaker),
+        gate=gate,
+        receiver=receiver,
+        between_rounds=components.Reflection(width, inbox, agents, source),
+        rounds=config.message.rounds,
+        head=Chain(*after),
+    )
+
+
+def _source(config: Config) -> tuple[Key, int]:
+    key = keys.EMBEDDING if config.message.source == "observation" else keys.HIDDEN
+    return key, config.source_width
+
+
 def head(config: Config, env: TaskEnv, inbox: int = 0) -> Module:
     """Hidden and an inbox of this width → action, with what the run's learner trains."""
     model, agents = config.model, weight_sets(config, env)
     own: dict[Key, int] = {keys.HIDDEN: model.width}
-    features = own | ({keys.INBOX: inbox} if inbox else {})
+    features = own | ({keys.INBOX: inbox} if inbox and config.message.to_head else {})
     if config.value_based:
         q = config.q
         return Chain(

@@ -20,14 +20,16 @@ class Parts:
     gate: Module | None = None  # → sent
     channel: Module | None = None  # by default, a broadcast of just what the receiver reads
     receiver: Module | None = None  # → inbox
-    listener: Module | None = None  # whatever follows each round, such as a memory update
+    listener: Module | None = None  # follows every round
+    between_rounds: Module | None = None
     rounds: int = 1
     head: Module  # → action
 
     def policy(self) -> Policy:
         """Chain the parts. A key that does not connect is an error that names it."""
         exchange = [self.speaker, self.gate, self._channel(), self.receiver, self.listener]
-        chain = [self.encoder, self.scorer, *exchange * self.rounds, self.head]
+        later = [self.between_rounds, *exchange] * (self.rounds - 1)
+        chain = [self.encoder, self.scorer, *exchange, *later, self.head]
         policy = Policy(*(module for module in chain if module is not None))
         policy.require(keys.ACTION, "acting")
         return policy

@@ -90,14 +90,16 @@ class Policy(TensorDictModuleBase):
         run(self._recording, values)
         return {key: values[key] for key in self._kept}
 
-    def unroll(self, episodes: TensorDictBase, wanted: Sequence[Key]) -> dict[Key, Tensor]:
+    def unroll(
+        self, episodes: TensorDictBase, wanted: Sequence[Key], cut_gradients: int | None = None
+    ) -> dict[Key, Tensor]:
         """Recompute `wanted` over collected episodes [B, T], with gradients and the stored draws.
 
         Keys that no part writes are left out. Padding is never computed, and comes back as zeros.
         """
         wanted = [key for key in wanted if self.writes(key)]
         packing = Packing(episodes[keys.VALID])
-        values = self._plan(wanted, replay=True)(episodes, packing)
+        values = self._plan(wanted, replay=True)(episodes, packing, cut_gradients)
         return {key: packing.pad(values[key]) for key in wanted}
 
     @torch.no_grad()

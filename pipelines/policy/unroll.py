@@ -61,16 +61,20 @@ class Unroll:
         in_loop = {slot for node in self.loop for slot in node.writes} | set(self.carried)
         self.gathered = [slot for slot in later if slot in in_loop]
 
-    def __call__(self, episodes: TensorDictBase, packing: Packing) -> dict[Key, Any]:
-        """Packed values by slot. Each episode starts from zero state."""
+    def __call__(
+        self, episodes: TensorDictBase, packing: Packing, cut: int | None = None
+    ) -> dict[Key, Any]:
+        """Packed values by slot. Episodes start from zero state, detached every `cut` steps."""
         values = {slot: packing.pack(episodes[key]) for slot, key in self.given.items()}
         run(self.before, values)
         if self.carried:
-            values |= self._loop(values, packing.pack(episodes[keys.IS_INIT]), packing.sizes)
+            values |= self._loop(values, packing.pack(episodes[keys.IS_INIT]), packing.sizes, cut)
         run(self.after, values)
         return values
 
-    def _loop(self, values: dict[Key, Any], is_init: Tensor, sizes: list[int]) -> dict[Key, Tensor]:
+    def _loop(
+        self, values: dict[Key, Any], is_init: Tensor, sizes: list[int], cut: int | None
+    ) -> dict[Key, Tensor]:
         steps = {slot: values[slot].split(sizes) for slot in self.sliced}
         starts = is_init.split(sizes)
         restarts = bool(is_init[sizes[0] :].any())
@@ -82,6 +86,8 @@ class Unroll:
         for time, size in enumerate(sizes):
             if time and size < sizes[time - 1]:
                 state = {slot: value[:size] for slot, value in state.items()}
+            if cut and time % cut == 0:
+                state = {slot: value.detach() for slot, value in state.items()}
             if restarts:
                 state = {slot: value.masked_fill(starts[time], 0) for slot, value in state.items()}
             step = state | {slot: pieces[time] for slot, pieces in steps.items()}

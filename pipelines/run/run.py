@@ -64,6 +64,9 @@ class Run:
     def __enter__(self) -> Self:
         self._stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(self.config.threads)
+        # Once glibc has freed a block this large, it stops handing each update's memory back to
+        # the system, only to fault it in again.
+        torch.empty(31 << 20, dtype=torch.uint8)
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:

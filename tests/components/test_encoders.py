@@ -10,25 +10,25 @@ from commrl.core import compact, keys
 
 
 @pytest.mark.parametrize(
-    ("ours", "theirs"), [(components.GRUMemory, nn.GRUCell), (components.LSTMMemory, nn.LSTMCell)]
+    ("ours", "theirs"), [(components.GRUCell, nn.GRUCell), (components.LSTMCell, nn.LSTMCell)]
 )
 def test_cells_match_torch_in_values_and_gradients(ours, theirs):
-    memory, cell = ours(6, hears=4), theirs(4, 6)
+    (hearing, memory), cell = components.Memory(ours, 6, hears=4).module, theirs(4, 6)
     with torch.no_grad():
-        cell.weight_ih.copy_(memory.hear.weight.T)
+        cell.weight_ih.copy_(hearing.layer.weight.T)
         cell.weight_hh.copy_(memory.recur.weight.T)
         cell.bias_hh.zero_()
     inbox, hidden, second = torch.randn(5, 4), torch.randn(5, 6), torch.randn(5, 6)
-    drive = cell.bias_ih.detach().expand(5, -1)
+    drive = hearing.compute(cell.bias_ih.detach(), inbox)
     if theirs is nn.GRUCell:
-        got, expected = memory.compute(drive, hidden, inbox), cell(inbox, hidden)
+        got, expected = memory.compute(drive, hidden), cell(inbox, hidden)
     else:
-        got = torch.cat(memory.compute(drive, hidden, second, inbox))
+        got = torch.cat(memory.compute(drive, hidden, second))
         expected = torch.cat(cell(inbox, (hidden, second)))
     assert_close(got, expected)
     (got.square().sum() + expected.square().sum()).backward()
     assert_close(memory.recur.weight.grad.T, cell.weight_hh.grad)
-    assert_close(memory.hear.weight.grad.T, cell.weight_ih.grad)
+    assert_close(hearing.layer.weight.grad.T, cell.weight_ih.grad)
 
 
 @pytest.mark.parametrize("shared", [True, False])
@@ -92,3 +92,13 @@ def test_sampled_actions_follow_the_logits():
     expected = torch.distributions.Categorical(logits=logits)
     assert_close(log_prob[..., 0], expected.log_prob(action))
     assert_close(entropy[..., 0], expected.entropy())
+
+
+@pytest.mark.parametrize("rows", [3, 4000])
+@pytest.mark.parametrize("biased", [True, False])
+def test_small_and_large_products_match_a_plain_one(rows, biased):
+    x = torch.randn(rows, 3, 80)[..., ::2].requires_grad_()
+    layer, scale = AgentLinear(40, 50, bias=biased), torch.randn(rows, 3, 50) / rows
+    results = [layer(x), x @ layer.weight + (layer.bias if biased else 0)]
+    assert_close(*results)
+    assert_close(*(torch.autograd.grad(y, [x, *layer.parameters()], scale) for y in results))

@@ -29,7 +29,7 @@ def test_a_collection_holds_whole_episodes_and_stops_with_the_longest():
 
 
 def test_replay_returns_the_newest_episodes_unchanged_and_survives_a_reload():
-    _, env, policy, episodes = collected("immac", *SHORT, {"learner": "qmix"})
+    _, env, _policy, episodes = collected("immac", *SHORT, {"learner": "qmix"})
     episodes["number"] = torch.arange(6)[:, None].expand(episodes.shape)
     buffer, reloaded = EpisodeBuffer(env, 4, 50), EpisodeBuffer(env, 4, 50)
     buffer.extend(episodes[:5])

@@ -30,7 +30,7 @@ VARIANTS = [(method, {"learner": learner}) for method, learner in PAIRS]
 VARIANTS += [(method, {"preset": "paper"}) for method in names.METHODS]
 VARIANTS += [
     ("immac", {"learner": "qmix", "gate.kind": "learned"}),
-    ("immac", {"learner": "reinforce", "gate.kind": "random", "attention.kind": "mean"}),
+    ("immac", {"learner": "reinforce", "gate.kind": "random", "receiver.kind": "mean"}),
     ("gin", {"gin.spread": 0.5, "gate.kind": "importance"}),
 ]
 
@@ -112,7 +112,7 @@ def test_only_what_feeds_the_next_step_is_looped():
     _, _, policy = build("immac", "beacon", {"learner": "qmix", "message.remember": True})
     plan = policy._plan([keys.ACTION_VALUE, keys.AUX_LOSS], replay=True)
     looped = {type(node.module).__name__ for node in plan.loop}
-    assert looped - {"Copy", "Projection"} == {"GRUMemory", "Carrier", "WeightedSum"}
+    assert looped - {"Copy", "Projection"} == {"Hearing", "GRUCell", "Carrier", "WeightedSum"}
 
 
 def test_a_stock_collector_carries_and_resets_the_state():
@@ -143,7 +143,7 @@ def test_any_tensordict_module_can_be_a_gate_and_its_draws_are_replayed():
 
 def test_a_score_costs_bits_only_if_the_receiver_reads_it():
     for kind, values in [("importance", 12 + 1), ("mean", 12)]:
-        settings = {"attention.kind": kind, "gate.kind": "open", "message.width": None}
+        settings = {"receiver.kind": kind, "gate.kind": "open", "message.width": None}
         assert (collected("immac", "beacon", settings)[3][keys.BITS] == 32 * values).all()
 
 

@@ -54,7 +54,7 @@ def test_a_choice_of_gate_replaces_the_one_before(layers, expected):
 def test_paper_presets():
     immac = resolve("immac", "blocker", {"preset": "paper"})
     assert (immac.learner, immac.gate.threshold, immac.novelty.weight_decay) == ("qmix", 0, 0)
-    assert immac.attention.count_silent and not immac.attention.standardise
+    assert immac.receiver.count_silent and not immac.receiver.standardise
     assert not immac.message.remember and immac.message.width is None
     gin = resolve("curious-gin", "traffic-junction/easy", {"preset": "paper"})
     assert (gin.gin.eta, gin.gin.centred, gin.gin.update_each_round) == (-10, False, True)

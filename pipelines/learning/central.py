@@ -1,0 +1,58 @@
+"""The networks that read the global state. They serve training only, and are in no policy."""
+
+import torch
+from torch import Tensor, nn
+from torchrl.modules import QMixer
+
+from commrl.components.layers import AgentLinear
+from commrl.core import keys
+from commrl.envs import TaskEnv
+from commrl.pipelines.config import Config
+
+
+class ScaledQMixer(QMixer):
+    """TorchRL's `QMixer` on the state divided by its bound; Blocker's runs up to 27."""
+
+    state_bound: Tensor
+
+    def __init__(self, env: TaskEnv, width: int) -> None:
+        state = env.observation_spec[keys.STATE]
+        super().__init__(state.shape[1:], width, env.n_agents, env.device)
+        self.register_buffer("state_bound", state.high[0].clone())
+        # At default scale the mixer's own noise dwarfs the rewards, and it learns to ignore the
+        # agents before they learn anything. So it starts near VDN's sum.
+        with torch.no_grad():
+            for layer in (self.hyper_w_1, self.hyper_w_final, self.hyper_b_1, self.V[-1]):
+                layer.weight.mul_(0.1)
+                layer.bias.mul_(0.1)
+            self.hyper_w_1.bias.add_(width**-0.5)
+            self.hyper_w_final.bias.add_(width**-0.5)
+
+    def mix(self, chosen_action_value: Tensor, state: Tensor) -> Tensor:
+        return super().mix(chosen_action_value, state / self.state_bound)
+
+
+class CentralCritic(nn.Module):
+    """What the global state adds to each agent's own estimate of its value."""
+
+    state_bound: Tensor
+
+    def __init__(self, env: TaskEnv, width: int) -> None:
+        super().__init__()
+        state = env.observation_spec[keys.STATE]
+        self.register_buffer("state_bound", state.high[0].clone())
+        self.from_state = nn.Linear(state.shape[-1], width)
+        self.from_memory = AgentLinear(width, width, bias=False)
+        self.out = AgentLinear(width, 1, gain=0.1)
+
+    def forward(self, hidden: Tensor, state: Tensor) -> Tensor:
+        """hidden [*B, N, width], state [*B, S] -> [*B, N, 1]."""
+        shared = self.from_state(state / self.state_bound).unsqueeze(-2)
+        return self.out((shared + self.from_memory(hidden)).relu())
+
+
+def critic_for(config: Config, env: TaskEnv) -> CentralCritic | None:
+    """The critic that `pg.critic` asks for; a local one is already in the policy's head."""
+    if config.pg.critic == "local":
+        return None
+    return CentralCritic(env, config.model.width).to(env.device)

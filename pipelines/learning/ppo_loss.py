@@ -1,0 +1,50 @@
+"""MAPPO. TorchRL's own loss normalises advantages over dead agents, and knows no stored draws."""
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from commrl.core import keys
+from commrl.pipelines.config.sections import PolicyGradient, Train
+from commrl.pipelines.learning.advantage import advantages
+from commrl.pipelines.learning.reinforce_loss import ReinforceLoss
+from commrl.pipelines.policy import Policy
+
+ADVANTAGE = (keys.AGENTS, "advantage")
+VALUE_TARGET = (keys.AGENTS, "value_target")
+OLD_LOG_PROB = (keys.AGENTS, "old_log_prob")
+MAX_LOG_RATIO = 20.0  # keeps the exponential finite
+
+
+class MAPPOLoss(ReinforceLoss):
+    """PPO's clipped objective, with one ratio per agent over its action and its other draws."""
+
+    def __init__(
+        self,
+        policy: Policy,
+        train: Train,
+        pg: PolicyGradient,
+        clip: float,
+        critic: nn.Module | None = None,
+    ) -> None:
+        super().__init__(policy, train, pg, critic)
+        self.clip = clip
+
+    @torch.no_grad()
+    def prepare(self, episodes: TensorDictBase) -> TensorDictBase:
+        """Add what stays fixed over the epochs. Call it before any update on these episodes."""
+        outputs = self.policy.unroll(episodes, self.needs)
+        estimates = advantages(episodes, self.value(episodes, outputs), self.returns, self.pg)
+        advantage, target = (pad(x, [0, 0, 0, 0, 0, 1]) for x in estimates)
+        fixed = {ADVANTAGE: advantage, VALUE_TARGET: target, OLD_LOG_PROB: outputs[keys.LOG_PROB]}
+        return episodes.copy().update(fixed)
+
+    def objective(
+        self, episodes: TensorDictBase, log_prob: Tensor, value: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        ratio = (log_prob - episodes[OLD_LOG_PROB]).clamp(max=MAX_LOG_RATIO).exp()
+        advantage = episodes[ADVANTAGE]
+        clipped = ratio.clamp(1 - self.clip, 1 + self.clip)
+        objective = torch.minimum(ratio * advantage, clipped * advantage)
+        return objective[:, :-1], episodes[VALUE_TARGET][:, :-1]
