@@ -46,5 +46,6 @@ class ActionHead(Head):
         super().__init__(reads, writes, actions, hidden, agents)
         self.in_keys = [keys.ACTION_MASK, *reads]
 
-    def compute(self, legal: Tensor, *features: Tensor) -> Tensor:
+    def compute(self, *inputs: Tensor) -> Tensor:
+        legal, *features = inputs
         return super().compute(*features).where(legal, ILLEGAL)

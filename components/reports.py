@@ -33,7 +33,8 @@ class ReportLogit(Part):
     def __init__(self, hidden: int, width: int, agents: int | None, centred: bool) -> None:
         super().__init__([keys.HIDDEN, keys.CONSENSUS, NOISE], [LOGIT], {keys.CONSENSUS: width})
         self.from_memory = AgentLinear(hidden, width, agents)
-        self.from_context = AgentLinear(width, width, agents, bias=False)
+        # Small at first, so that the noise does not drown what the memory has to say.
+        self.from_context = AgentLinear(width, width, agents, gain=0.1, bias=False)
         self.centred = centred
 
     def compute(self, hidden: Tensor, consensus: Tensor, noise: Tensor) -> Tensor:

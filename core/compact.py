@@ -1,12 +1,14 @@
 """Compact observations: a wide, mostly zero vector as `index` and `value`, each [*B, N, K]."""
 
+from typing import TypeAlias
+
 from tensordict import TensorDictBase
 from torch import Tensor
 
 INDEX = "index"
 VALUE = "value"
 
-Observation = Tensor | TensorDictBase
+Observation: TypeAlias = Tensor | TensorDictBase
 
 
 def scatter(index: Tensor, value: Tensor, size: int) -> Tensor:

@@ -1,4 +1,7 @@
-"""Checks of the machine, made before any work starts."""
+"""The machine: its devices, memory and threads."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import psutil
 import torch
@@ -35,3 +38,14 @@ def require_room(setting: str, count: int, bytes_each: int, device: torch.device
             f"{setting} = {count} needs about {count * bytes_each / 1e9:,.1f} GB, but {device} has "
             f"{free / 1e9:,.1f} GB free; at most {free // bytes_each} would fit"
         )
+
+
+@contextmanager
+def using_threads(count: int) -> Iterator[None]:
+    """Results depend on torch's thread count, so a run sets it rather than inherit it."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

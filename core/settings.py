@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
 from commrl.core.errors import InputError, unknown_name
 
+_hints: Any = functools.cache(get_type_hints)
 _WORDS = {"true": True, "false": False, "none": None}
 _KINDS = {
     bool: "true or false",
@@ -31,7 +32,7 @@ class Settings:
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             if field.metadata:
-                value = _checked(field, _hints(type(self))[field.name], getattr(self, field.name))
+                value = _checked(field, _hint(self, field), getattr(self, field.name))
                 object.__setattr__(self, field.name, value)
 
 
@@ -45,7 +46,7 @@ def walk(settings: Settings, prefix: str = "") -> Iterator[tuple[str, Any, str]]
         if isinstance(value, Settings):
             yield from walk(value, f"{prefix}{field.name}.")
         elif field.metadata:
-            choices = _choices(_hints(type(settings))[field.name])
+            choices = _choices(_hint(settings, field))
             listed = f" ({', '.join(choices)})" if choices else ""
             yield prefix + field.name, value, field.metadata["help"] + listed
 
@@ -76,14 +77,13 @@ def override(settings: S, changes: Mapping[str, Any], prefix: str = "") -> S:
             inner = {k: v for k, v in changes.items() if k.startswith(f"{name}.")}
             updates[field.name] = override(value, inner, f"{name}.")
         elif name in changes:
-            hint = _hints(type(settings))[field.name]
+            hint = _hint(settings, field)
             updates[field.name] = _checked(field, hint, changes[name], prefix)
     return dataclasses.replace(settings, **updates)
 
 
-@functools.cache
-def _hints(cls: Any) -> dict[str, Any]:
-    return get_type_hints(cls)
+def _hint(settings: Any, field: dataclasses.Field) -> Any:
+    return _hints(type(settings))[field.name]
 
 
 def _choices(hint: Any) -> tuple[str, ...]:

@@ -5,8 +5,9 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from commrl.core.devices import using_threads
 from commrl.core.errors import InputError
-from commrl.core.settings import override
+from commrl.core.settings import flatten, override
 from commrl.pipelines import run as services
 from commrl.pipelines.config import Config, resolve
 from commrl.pipelines.policy import Policy
@@ -48,7 +49,8 @@ def resume(
 ) -> dict[str, Any]:
     """Finish a run, or extend its budget to `frames`; its schedules keep their length."""
     stored = RunFolder(folder)
-    config, found = _open(stored, recipe, frames=frames, device=device, threads=threads)
+    changes = _given({"frames": frames, "device": device, "threads": threads})
+    config, found = _open(stored, recipe, changes)
     if frames is not None and stored.checkpoint.exists():
         done = stored.read_checkpoint(["history"])["history"]["frames"]
         if config.frames <= done and config.frames != stored.read_config()[0].frames:
@@ -56,10 +58,18 @@ def resume(
     return _run(config, found, stored, resume=True, quiet=quiet, started=started)
 
 
-def load(folder: File, *, device: str = "cpu", recipe: File | None = None) -> tuple[Policy, Config]:
-    """A run's policy as of its last checkpoint, and its settings."""
+def load(
+    folder: File, *settings: Mapping[str, Any], device: str = "cpu", recipe: File | None = None
+) -> tuple[Policy, Config]:
+    """A run's policy as of its last checkpoint, and its settings.
+
+    `settings` may change the sections `env` and `eval`: with shared weights, the team's size too.
+    """
+    changes = {name: value for layer in settings for name, value in flatten(layer).items()}
     stored = RunFolder(folder)
-    config, found = _open(stored, recipe, device=device)
+    config, found = _open(stored, recipe, changes | {"device": device})
+    if fixed := [name for name in changes if not name.startswith(("env.", "eval."))]:
+        raise InputError(f"{fixed[0]} is fixed by training; only env.* and eval.* can change")
     env = seeding.make_env(config, 1)
     with seeding.borrowed_generators():
         policy = found.parts(config, env).policy().to(env.device)
@@ -69,16 +79,17 @@ def load(folder: File, *, device: str = "cpu", recipe: File | None = None) -> tu
 
 def evaluate(
     folder: File,
-    *,
+    *settings: Mapping[str, Any],
     episodes: int | None = None,
     seed: int | None = None,
     device: str = "cpu",
     recipe: File | None = None,
 ) -> dict[str, float]:
     """Score a run's last checkpoint; by default on the episodes of its own last evaluation."""
-    policy, config = load(folder, device=device, recipe=recipe)
+    policy, config = load(folder, *settings, device=device, recipe=recipe)
     asked = override(config, _given({"eval.episodes": episodes, "seed": seed}))
-    scores = services.evaluate(policy, config, asked.eval.episodes, asked.seed)
+    with using_threads(config.threads):
+        scores = services.evaluate(policy, config, asked.eval.episodes, asked.seed)
     return scores | {"episodes": asked.eval.episodes}
 
 
@@ -88,7 +99,9 @@ def _run(config: Config, recipe: Recipe, folder: RunFolder, **options: Any) -> d
     return run.summary() | {"folder": str(folder.path)}
 
 
-def _open(folder: RunFolder, recipe: File | None, **changes: Any) -> tuple[Config, Recipe]:
+def _open(
+    folder: RunFolder, recipe: File | None, changes: Mapping[str, Any]
+) -> tuple[Config, Recipe]:
     config, needed = folder.read_config()
     if needed is not None and recipe is None:
         raise InputError(
@@ -97,7 +110,7 @@ def _open(folder: RunFolder, recipe: File | None, **changes: Any) -> tuple[Confi
         )
     if needed is None and recipe is not None:
         raise InputError(f"{folder.path} was made with a built-in recipe; leave out --recipe")
-    config = override(config, _given(changes))
+    config = override(config, changes)
     return config, find_recipe(config, recipe)
 
 

@@ -17,6 +17,7 @@ class Model(Settings):
     embedding: int = setting(64, "size of the layer before the memory; 0: none", 0, MAX_WIDTH)
     head: int = setting(0, "size of the heads' hidden layer; 0: linear heads", 0, MAX_WIDTH)
     input_gain: float = setting(1.0, "scale of the first layer's initial weights", 0, 1000)
+    keep_bias: float = setting(0.0, "above 0, the memory starts out slower to forget", -10, 10)
     agent_id: bool = setting(False, "append a one-hot agent id to the observation")
     shared: bool = setting(True, "all agents use the same weights")
 
@@ -111,7 +112,7 @@ class Train(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class Optim(Settings):
-    kind: Literal["adam", "rmsprop"] = setting("adam", "the optimiser")
+    kind: Literal["adam", "muon", "rmsprop"] = setting("adam", "the optimiser")
     lr: float = setting(2e-3, "learning rate", 0)
     final_lr_share: float = setting(
         0.1, "lr falls to this share in the schedule's second half", 0, 1

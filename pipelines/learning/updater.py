@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 from torch import nn
-from torch.optim import Adam, AdamW, Optimizer, RMSprop
+from torch.optim import Adam, AdamW, Muon, Optimizer, RMSprop
 
 from commrl.core.errors import DivergedError
 from commrl.pipelines.config.sections import Optim
@@ -29,17 +29,19 @@ class Updater:
         ]
         taken = {parameter for parameters, _ in apart for parameter in parameters}
         rest = [parameter for parameter in _trainable(loss) if parameter not in taken]
+        # Each list of parameters is clipped as one.
+        self._groups = [rest, *(parameters for parameters, _ in apart)]
+        self._scheduled = _optimizers(rest, settings)
         self.optimizers: list[Optimizer] = [
-            Adam(rest, settings.lr, eps=settings.eps, fused=True)
-            if settings.kind == "adam"
-            else RMSprop(rest, settings.lr, settings.smoothing, settings.eps, foreach=True),
+            *self._scheduled,
             *(AdamW(parameters, fused=True, **options) for parameters, options in apart),
         ]
 
     def set_progress(self, progress: float) -> None:
         """Lower the learner's rate over the second half of the schedule."""
         fallen = max(0.0, 2 * progress - 1) * (1 - self.settings.final_lr_share)
-        self.optimizers[0].param_groups[0]["lr"] = self.settings.lr * (1 - fallen)
+        for optimizer in self._scheduled:
+            optimizer.param_groups[0]["lr"] = self.settings.lr * (1 - fallen)
 
     def step(self, losses: TensorDictBase) -> dict[str, float]:
         """Minimise the sum of the `loss_*` entries; return all entries and the gradient's norm.
@@ -48,9 +50,9 @@ class Updater:
         """
         terms = dict(losses.items())
         torch.stack([v for name, v in terms.items() if name.startswith("loss")]).sum().backward()
-        for index, optimizer in enumerate(self.optimizers):
+        for index, group in enumerate(self._groups):
             terms[f"grad_norm_{index}" if index else "grad_norm"] = nn.utils.clip_grad_norm_(
-                optimizer.param_groups[0]["params"], self.settings.clip, foreach=True
+                group, self.settings.clip, foreach=True
             )
         figures = dict(zip(terms, torch.stack(list(terms.values())).tolist(), strict=True))
         for name, figure in figures.items():
@@ -67,6 +69,25 @@ class Updater:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for optimizer, saved in zip(self.optimizers, state["optimizers"], strict=True):
             optimizer.load_state_dict(saved)
+
+
+def _optimizers(parameters: list[nn.Parameter], settings: Optim) -> list[Optimizer]:
+    if settings.kind == "rmsprop":
+        return [RMSprop(parameters, settings.lr, settings.smoothing, settings.eps, foreach=True)]
+    # Muon is for matrices; biases and thin output layers stay with Adam.
+    matrices = [
+        p for p in parameters if settings.kind == "muon" and p.ndim == 2 and min(p.shape) >= 8
+    ]
+    taken = set(matrices)
+    adam = Adam(
+        [p for p in parameters if p not in taken], settings.lr, eps=settings.eps, fused=True
+    )
+    if not matrices:
+        return [adam]
+    return [
+        adam,
+        Muon(matrices, settings.lr, weight_decay=0, momentum=0.9, adjust_lr_fn="match_rms_adamw"),
+    ]
 
 
 def _trainable(module: nn.Module) -> list[nn.Parameter]:

@@ -32,11 +32,12 @@ def senses(config: Config, env: TaskEnv) -> Module:
         relu=bool(model.embedding),
         writes=keys.EMBEDDING if model.embedding else DRIVE,
     )
-    if not model.embedding:
-        return first
-    return Chain(
-        first, components.Projection(keys.EMBEDDING, DRIVE, model.embedding, drive, agents)
-    )
+    last: Module = first
+    if model.embedding:
+        last = components.Projection(keys.EMBEDDING, DRIVE, model.embedding, drive, agents)
+    # Both cells' second gate decides how much of the old state is kept.
+    last.layer.bias.data[..., model.width : 2 * model.width] += model.keep_bias
+    return Chain(first, last) if model.embedding else first
 
 
 def memory(config: Config, env: TaskEnv, inbox: int = 0) -> Module:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from commrl.core import keys
 from commrl.core.keys import Key
-from commrl.pipelines.policy.graph import Graph, run
+from commrl.pipelines.policy.graph import Graph, Node, run
 
 
 class Packing:
@@ -44,7 +44,9 @@ class Unroll:
         feeds_state = graph.sources(self.carried.values(), replay=replay, across_steps=False)
 
         recurrent = dict.fromkeys(self.carried)
-        self.before, self.loop, self.after = [], [], []
+        self.before: list[Node] = []
+        self.loop: list[Node] = []
+        self.after: list[Node] = []
         for node in nodes:
             if not any(slot in recurrent for slot in node.reads):
                 self.before.append(node)

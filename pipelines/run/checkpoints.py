@@ -41,6 +41,6 @@ def load(item: Any, state: Mapping[str, Any], name: str) -> None:
         item.load_state_dict(state[name])
     except (KeyError, ValueError, RuntimeError) as error:
         raise InputError(
-            f"the checkpoint's {name} does not fit this run; have its settings or its recipe "
-            f"changed? ({' '.join(str(error).split())[:300]})"
+            f"the checkpoint's {name} does not fit these settings and this recipe "
+            f"({' '.join(str(error).split())[:300]})"
         ) from None

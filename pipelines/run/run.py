@@ -11,6 +11,7 @@ from torch import nn
 from torchrl.checkpoint import StopOnSignal
 
 from commrl.core import keys
+from commrl.core.devices import using_threads
 from commrl.core.errors import CommrlError, DivergedError, InputError
 from commrl.envs import TaskEnv
 from commrl.pipelines.config import Config
@@ -62,8 +63,7 @@ class Run:
         self._stack = ExitStack()
 
     def __enter__(self) -> Self:
-        self._stack.callback(torch.set_num_threads, torch.get_num_threads())
-        torch.set_num_threads(self.config.threads)
+        self._stack.enter_context(using_threads(self.config.threads))
         # Once glibc has freed a block this large, it stops handing each update's memory back to
         # the system, only to fault it in again.
         torch.empty(31 << 20, dtype=torch.uint8)
@@ -167,7 +167,7 @@ class Run:
 
 
 def _scheduled(objects: Iterable[Any]) -> list[Any]:
-    found = []
+    found: list[Any] = []
     for item in objects:
         found += item.modules() if isinstance(item, nn.Module) else [item]
     return [item for item in dict.fromkeys(found) if hasattr(item, "set_progress")]

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import sys
 from argparse import Namespace
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -12,7 +13,7 @@ from rich.table import Table
 
 from commrl import envs
 from commrl.core.errors import InputError
-from commrl.core.settings import walk
+from commrl.core.settings import flatten, walk
 from commrl.pipelines.config import names, read_toml, resolve
 from commrl.pipelines.run.history import Clocks
 from commrl.pipelines.run.metrics import HEADLINE
@@ -51,19 +52,32 @@ def _train(args: Namespace, started: Clocks) -> None:
         config = resolve(args.method or "immac", args.task or "blocker", *settings)
         print(args.format_help())
         print(f"settings, as for {config.method} on {config.task} with {config.learner}:")
-        rows = [(f"--{k.replace('_', '-')}", str(v).lower(), text) for k, v, text in walk(config)]
+        rows = [
+            (f"--{name.replace('_', '-')}", str(value).lower(), text)
+            for name, value, text in walk(config)
+            if name.partition(".")[0] not in config.unused_sections
+        ]
         _table(["flag", "value", ""], rows)
-    elif args.task is None:
+        return
+    if args.task is None:
         raise InputError("name a METHOD and a TASK, as in: commrl train immac blocker")
-    else:
-        options = {"out": args.out, "recipe": args.recipe, "quiet": args.quiet, "started": started}
-        _show_scores(api.train(args.method, args.task, *settings, **options))
+    config = resolve(args.method, args.task, *settings)
+    given = [name for layer in settings for name in flatten(layer)]
+    unused = [name for name in given if name.partition(".")[0] in config.unused_sections]
+    if unused and not (args.quiet or args.recipe):
+        print(f"{config.method} with {config.learner} ignores {', '.join(unused)}", file=sys.stderr)
+    options = {"out": args.out, "recipe": args.recipe, "quiet": args.quiet, "started": started}
+    _show_scores(api.train(args.method, args.task, *settings, **options))
 
 
 def _evaluate(args: Namespace) -> None:
-    torch.set_num_threads(1)
     scores = api.evaluate(
-        args.folder, episodes=args.episodes, seed=args.seed, device=args.device, recipe=args.recipe
+        args.folder,
+        args.settings,
+        episodes=args.episodes,
+        seed=args.seed,
+        device=args.device,
+        recipe=args.recipe,
     )
     if args.json:
         print(json.dumps({name: scores[name] for name in (*HEADLINE, "episodes")} | scores))

@@ -12,6 +12,7 @@ COMMANDS = {
     "resume": "finish or extend a run",
     "eval": "score a run's last checkpoint",
 }
+TRAIN_OPTIONS = ("--help", "--quiet", "--out", "--config", "--recipe")
 EXAMPLES = """examples:
   commrl train immac blocker
   commrl train gin predator-prey/easy-competitive --seed 1 --out runs/gin
@@ -31,36 +32,26 @@ class Parser(argparse.ArgumentParser):
 
 
 def parse(argv: list[str]) -> argparse.Namespace:
-    """Read a command. For `train`, `settings` holds the flags that change a setting."""
-    parser = _grammar()
-    if not argv:
-        argv = ["--help"]
-    if argv[0] not in COMMANDS and not argv[0].startswith("-"):
-        raise unknown_name("command", argv[0], COMMANDS)
-    if argv[0] != "train":
-        return parser.parse_args(argv)
-    rest, settings = split_settings(argv[1:])
-    return parser.parse_args(["train", *rest], argparse.Namespace(settings=settings))
-
-
-def split_settings(argv: list[str]) -> tuple[list[str], dict[str, str]]:
-    """Take out each `--NAME VALUE` that is not one of `train`'s own options."""
-    rest, settings, words = [], {}, iter(argv)
-    for word in words:
+    """Read a command. Its `settings` are the flags that change a setting, by name."""
+    command, *words = argv or ["--help"]
+    if command not in COMMANDS and not command.startswith("-"):
+        raise unknown_name("command", command, COMMANDS)
+    rest, settings, remaining = [], {}, iter(words)
+    for word in remaining:
         flag, equals, value = word.partition("=")
-        if not word.startswith("--") or flag in (
-            "--help",
-            "--quiet",
-            "--out",
-            "--config",
-            "--recipe",
-        ):
+        if not _is_setting(command, flag):
             rest.append(word)
             continue
-        if not equals and (value := next(words, "--")).startswith("--"):
+        if not equals and (value := next(remaining, "--")).startswith("--"):
             raise InputError(f"{flag} needs a value")
         settings[flag.removeprefix("--")] = value
-    return rest, settings
+    return _grammar().parse_args([command, *rest], argparse.Namespace(settings=settings))
+
+
+def _is_setting(command: str, flag: str) -> bool:
+    if command == "train":
+        return flag.startswith("--") and flag not in TRAIN_OPTIONS
+    return command == "eval" and flag.startswith("--") and "." in flag
 
 
 def _grammar() -> Parser:
@@ -84,6 +75,9 @@ def _grammar() -> Parser:
     )
     train.add_argument("--out", metavar="DIR", help="a new or empty folder; default: under runs/")
 
+    evaluate.epilog = (
+        "--env.FIELD VALUE changes the task, and --eval.greedy how actions are picked."
+    )
     for opener in (resume, evaluate):
         opener.add_argument("folder", metavar="DIR", help="a run folder")
     resume.add_argument(

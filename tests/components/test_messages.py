@@ -116,3 +116,36 @@ def test_a_sampled_report_is_an_action():
     density = torch.distributions.Normal(result[LOGIT], 0.5).log_prob(result[keys.MESSAGE].logit())
     assert_close(result[keys.LOG_PROB], density.sum(-1, True), atol=1e-4, rtol=0)
     assert result[keys.LOG_PROB].requires_grad and not result[keys.MESSAGE].requires_grad
+
+
+def test_ic3net_divides_by_the_living_and_deafens_the_silent():
+    result = components.IC3NetInbox()(broadcast(column(2.0, 6.0, 100.0), (True, True, False)))
+    assert_close(result[keys.INBOX], column(6 / 2, 2 / 2, 0.0))
+
+
+def attend(attention):
+    """Agents 0 and 1 send 2 and 6. Their q·k / √4 are 0 and ln 3; their importances ln 4 and 0."""
+    attention[0].layer.weight.data.zero_()
+    attention[0].layer.bias.data.fill_(1)
+    payload = {
+        keys.MESSAGE: column(2.0, 6.0, 100.0),
+        keys.SIGNATURE: column(0, math.log(3) / 2, 9).expand(3, 4),
+        keys.SALIENCE: column(math.log(4), 0, 9),
+    }
+    flags = {keys.SENT: column(True, True, False), keys.ALIVE: column(True, True, True)}
+    given = TensorDict(payload | flags | {keys.HIDDEN: torch.ones(3, 1)})
+    return attention(components.BroadcastChannel(list(payload))(given))[keys.INBOX]
+
+
+def test_tarmac():
+    assert_close(attend(components.TarMACAttention(1, 4)), torch.full((3, 1), 2 / 4 + 6 * 3 / 4))
+
+
+@pytest.mark.parametrize(
+    ("mix", "first"),
+    [("weights", 0.6 * 1 / 4 + 0.4 * 4 / 5), ("scores", 4**0.4 / (4**0.4 + 3**0.6))],
+)
+def test_tarmac_mixed_with_importance_behind_a_gate(mix, first):
+    tarmac, importance = components.TarMACAttention(1, 4), components.ImportanceWeights()
+    inbox = attend(components.MixedAttention(tarmac, importance, 0.4, mix))
+    assert_close(inbox, torch.full((3, 1), first * 2 + (1 - first) * 6))

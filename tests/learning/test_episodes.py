@@ -8,6 +8,8 @@ from torchrl.collectors import Collector
 from commrl.core import keys
 from commrl.core.errors import InputError
 from commrl.pipelines.learning import EpisodeBuffer, EpisodeCollector
+from commrl.pipelines.learning.calibration import SAMPLES, Calibration
+from commrl.pipelines.learning.collector import play
 from commrl.pipelines.run.metrics import Tally
 
 SHORT = ("predator-prey/easy", {"env.size": 2, "env.predators": 1, "env.horizon": 200})
@@ -71,3 +73,25 @@ def test_figures_follow_their_definitions():
         "synchrony/2": real[keys.SYNCHRONY][:, :, 2][alive[:, :, 2]].mean().item(),
     }
     assert {name: figures[name] for name in expected} == pytest.approx(expected, abs=1e-5)
+
+
+def test_training_episodes_can_be_cut_short_without_ending():
+    _, env, policy = build("silent", "spread")
+    episodes = next(iter(EpisodeCollector(env, policy, max_steps=3)))
+    assert episodes[keys.VALID][..., 0].tolist() == [[True, True, True, False]] * 6
+    assert not episodes[keys.after(keys.TERMINATED)].any()
+
+
+def test_calibration_meets_the_rate_at_once_after_scores_shrink_and_stays_bounded():
+    _, env, policy = build("immac", "beacon", {"gate.rate": 0.1, "train.envs": 100})
+    calibration = Calibration(policy)
+    for _ in range(4):
+        calibration.update(play(env, policy, explore=True))
+    for name, weights in policy.named_parameters():
+        if "predictor" in name or "target" in name:
+            weights.data *= 0.3
+    calibration.update(play(env, policy, explore=True))
+    assert play(env, policy, explore=True)[keys.SENT][:, :8].float().mean() == pytest.approx(
+        0.1, abs=0.02
+    )
+    assert len(calibration.state_dict()["window"][keys.VALID]) == SAMPLES / (8 * 4)

@@ -14,12 +14,20 @@ from commrl.components.heads import ILLEGAL
 from commrl.core import keys
 from commrl.core.errors import DivergedError
 from commrl.pipelines.config.sections import Optim, PolicyGradient, Q, Train
-from commrl.pipelines.learning import EpisodeQLoss, ReinforceLoss, ScaledQMixer, Updater
+from commrl.pipelines.learning import (
+    CentralCritic,
+    EpisodeQLoss,
+    MAPPOLoss,
+    ReinforceLoss,
+    ScaledQMixer,
+    Updater,
+    minibatches,
+)
 from commrl.pipelines.learning.advantage import advantages
+from commrl.pipelines.learning.ppo_loss import ADVANTAGE, OLD_LOG_PROB, VALUE_TARGET
 from commrl.pipelines.learning.returns import lambda_returns
 from commrl.pipelines.policy import Policy
 from commrl.pipelines.policy.policy import acting_mask
-from commrl.recipes.catalog import LEARNERS
 
 
 def episode(rewards, terminated):
@@ -177,17 +185,22 @@ def test_reinforce_loss_from_its_definition():
 
 
 def make_loss(config, env, policy):
-    assert set(LEARNERS) == {"qmix", "vdn", "reinforce"}
+    """The learner's loss module, and a function from episodes to its terms."""
     if config.value_based:
         mixer = ScaledQMixer(env, 8) if config.learner == "qmix" else VDNMixer(env.n_agents, "cpu")
-        return EpisodeQLoss(policy, mixer, config.train, config.q)
-    return ReinforceLoss(policy, config.train, config.pg)
+        loss = EpisodeQLoss(policy, mixer, config.train, config.q)
+    elif config.learner == "reinforce":
+        loss = ReinforceLoss(policy, config.train, config.pg)
+    else:
+        loss = MAPPOLoss(policy, config.train, config.pg, 0.2, CentralCritic(env, 12))
+        return loss, lambda episodes: loss(loss.prepare(episodes))
+    return loss, loss
 
 
 @pytest.mark.parametrize(("method", "learner"), PAIRS)
 def test_padding_and_dead_agents_reach_no_loss(method, learner):
     config, env, policy, batch = collected(method, "traffic-junction/easy", {"learner": learner})
-    loss, spoilt = make_loss(config, env, policy), pad(batch, [0, 0, 0, 3])
+    loss, spoilt = make_loss(config, env, policy)[1], pad(batch, [0, 0, 0, 3])
     dead = ~spoilt[keys.ALIVE][..., 0]
     spoilt[keys.ACTION][dead] = 1 - spoilt[keys.ACTION][dead]
     spoilt[keys.OBSERVATION]["value"][dead] = 7
@@ -201,7 +214,7 @@ def test_every_weight_is_trained_by_its_own_objective_alone(method, learner, gat
     config, env, policy, batch = collected(
         method, "beacon", {"learner": learner, "gate.kind": gate}
     )
-    losses = make_loss(config, env, policy)(batch)
+    losses = make_loss(config, env, policy)[1](batch)
     named = {name: weights for name, weights in policy.named_parameters() if weights.requires_grad}
 
     def trained_by(value):
@@ -238,9 +251,67 @@ def test_a_non_finite_loss_changes_no_weight():
 
 def test_the_predictor_has_its_own_optimiser_and_rate():
     config, env, policy, _ = collected("immac", "beacon")
-    updater = Updater(make_loss(config, env, policy), Optim(lr=1.0, final_lr_share=0.2))
+    updater = Updater(make_loss(config, env, policy)[0], Optim(lr=1.0, final_lr_share=0.2))
     main, own = (optimizer.param_groups[0] for optimizer in updater.optimizers)
     assert set(own["params"]) == {w for name, w in policy.named_parameters() if "predictor" in name}
     for progress, rate in [(0.5, 1.0), (0.75, 0.6), (1.0, 0.2)]:
         updater.set_progress(progress)
         assert (main["lr"], own["lr"]) == pytest.approx((rate, config.novelty.lr))
+
+
+def test_ppo_clips_the_ratio_only_where_that_lowers_the_objective():
+    config, _, policy, _ = collected("silent", "beacon", {"learner": "mappo"})
+    batch = episode([[0] * 4], terminated=True)
+    ratio = torch.tensor([1.5, 0.5, 1.5, 0.5]).view(4, 1).expand(1, 2, 4, 1)
+    batch[ADVANTAGE] = torch.tensor([2.0, 2, -2, -2]).view(4, 1).expand(1, 2, 4, 1)
+    batch[OLD_LOG_PROB] = batch[VALUE_TARGET] = torch.full_like(ratio, -1)
+    objective, _ = MAPPOLoss(policy, config.train, config.pg, 0.2).objective(
+        batch, ratio.log() - 1, None
+    )
+    assert objective.flatten().tolist() == pytest.approx([2.4, 1, -3, -1.6])
+
+
+@pytest.mark.parametrize("method", ["ic3net", "gin"])
+def test_ppo_starts_with_the_gradient_of_reinforce(method):
+    config, env, policy, batch = collected(method, "traffic-junction/easy", {"learner": "mappo"})
+    critic = CentralCritic(env, 12)
+    ppo = MAPPOLoss(policy, config.train, config.pg, 0.2, critic)
+    losses = ppo(ppo.prepare(batch)), ReinforceLoss(policy, config.train, config.pg, critic)(batch)
+    weights = [*policy.parameters(), *critic.parameters()]
+    assert_close(
+        *(torch.autograd.grad(x["loss_policy"] + x["loss_value"], weights) for x in losses)
+    )
+
+
+def test_minibatches_deal_every_episode_once():
+    batch = episode([[0]], terminated=True).expand(7, 2).clone()
+    batch["number"] = torch.arange(7)[:, None].expand(7, 2)
+    dealt = [part["number"][:, 0].tolist() for part in minibatches(batch, 3)]
+    assert sorted(map(len, dealt)) == [2, 2, 3]
+    assert sorted(number for part in dealt for number in part) == list(range(7))
+    assert len(list(minibatches(batch, 100))) == 7
+
+
+@pytest.mark.parametrize("learner", ["qmix", "vdn", "reinforce", "mappo"])
+def test_every_learner_collects_a_curiosity_bonus_as_reward(learner):
+    config, env, policy, batch = collected(
+        "silent", "beacon", {"learner": learner, "novelty.bonus": 0.5}
+    )
+    assert batch[keys.BONUS][:, :-1].square().mean().sqrt() == pytest.approx(0.5, rel=0.1)
+    loss, paid = make_loss(config, env, policy)[1], batch.exclude(keys.BONUS)
+    unpaid = dict(loss(paid))
+    paid[keys.after(keys.REWARD)] = paid[keys.after(keys.REWARD)] + batch[keys.BONUS]
+    assert_close(dict(loss(batch)), dict(loss(paid)))
+    assert dict(loss(batch)) != unpaid
+
+
+@pytest.mark.parametrize("learner", ["qmix", "vdn", "reinforce", "mappo"])
+def test_every_learner_tells_a_time_limit_from_an_end(learner):
+    settings = {"learner": learner, "train.bootstrap": True}
+    config, env, policy, cut = collected("commnet", "predator-prey/easy-competitive", settings)
+    ended, loss = cut.clone(), make_loss(config, env, policy)[1]
+    ended[keys.after(keys.TERMINATED)][:, 19] = True
+    for batch, matters in [(cut, True), (ended, False)]:
+        before = dict(loss(batch))
+        batch[keys.OBSERVATION]["value"][:, 20] += 1
+        assert (dict(loss(batch)) != before) == matters

@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import replace
+from typing import get_args
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from commrl import components
 from commrl.core import keys
 from commrl.core.errors import InputError
 from commrl.pipelines.config import names
+from commrl.pipelines.config.sections import Receiver
 from commrl.pipelines.learning.collector import play
 from commrl.pipelines.policy import Policy
 from commrl.recipes import immac
@@ -32,6 +34,14 @@ VARIANTS += [
     ("immac", {"learner": "qmix", "gate.kind": "learned"}),
     ("immac", {"learner": "reinforce", "gate.kind": "random", "receiver.kind": "mean"}),
     ("gin", {"gin.spread": 0.5, "gate.kind": "importance"}),
+    ("tarmac", {"message.rounds": 2, "message.source": "memory", "model.shared": False}),
+    ("immac-tarmac", {"receiver.mix": "scores", "gate.rate": 0.3, "novelty.bonus": 0.1}),
+    ("commnet", {"message.rounds": 3, "message.source": "observation", "model.embedding": 8}),
+]
+VARIANTS += [
+    ("commnet", {"learner": "vdn", "gate.kind": gate, "receiver.kind": receiver})
+    for gate in ("importance", "learned")
+    for receiver in get_args(Receiver.__annotations__["kind"])
 ]
 
 
@@ -160,3 +170,14 @@ def test_a_key_that_does_not_connect_is_named_with_its_module():
         replace(immac.parts(config, env), scorer=None).policy()
     with pytest.raises(InputError, match="Copy reads state"):
         Policy(components.Copy(keys.STATE))
+
+
+def test_gradients_can_be_cut_every_few_steps():
+    _, _, policy, episodes = collected("commnet", "beacon", {"learner": "reinforce"})
+    observation = episodes[keys.OBSERVATION].requires_grad_()
+    for cut, first_reached in [(None, 0), (4, 4)]:
+        logits = policy.unroll(episodes, [keys.LOGITS], cut)[keys.LOGITS]
+        (gradient,) = torch.autograd.grad(logits[:, 6].square().sum(), observation)
+        assert gradient.abs().sum((0, 2, 3)).nonzero().flatten().tolist() == list(
+            range(first_reached, 7)
+        )

@@ -108,6 +108,7 @@ def test_train_eval_resume(tmp_path, capsys):
         ("qmix", "immac blocker --learner qmix"),
         ("vdn", "immac beacon --learner vdn"),
         ("reinforce", "gin predator-prey/easy-competitive --learner reinforce"),
+        ("mappo", "commnet predator-prey/easy --learner mappo"),
     ],
 )
 def test_a_recipe_as_a_script_is_the_command(root, tmp_path, recipe, same_as):

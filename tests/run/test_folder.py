@@ -7,10 +7,13 @@ import shutil
 
 import numpy as np
 import pytest
-from support import SMALL
+import torch
+from support import PAIRS, SMALL, build
 
+from commrl.core import keys
 from commrl.core.errors import InputError
-from commrl.pipelines.run import RunFolder
+from commrl.pipelines.learning.collector import play
+from commrl.pipelines.run import RunFolder, evaluation
 from commrl.pipelines.run.metrics import HEADLINE
 from commrl.recipes import api
 
@@ -129,3 +132,35 @@ def test_wandb_gets_the_metrics_offline(tmp_path):
     api.train("immac", "beacon", SMALL, settings, out=tmp_path, quiet=True)
     (log,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
     assert b"bits_per_step" in log.read_bytes()
+
+
+@pytest.mark.parametrize(("method", "learner"), PAIRS)
+def test_shared_weights_run_with_another_team_size(tmp_path, method, learner):
+    settings = {"learner": learner, "frames": 1, "pg.critic": "central", "gate.kind": "open"}
+    api.train(method, "beacon", SMALL, settings, out=tmp_path, quiet=True)
+    four, seven = (api.evaluate(tmp_path, {"env.agents": n}) for n in (4, 7))
+    assert seven["bits_per_step"] == four["bits_per_step"] / 4 * 7 and seven != four
+
+
+def test_evaluation_refuses_what_the_weights_cannot_do(run):
+    with pytest.raises(InputError, match="does not fit"):
+        api.evaluate(run.path, {"env.size": 6})
+    with pytest.raises(InputError, match="fixed by training"):
+        api.evaluate(run.path, {"gate.rate": 0.1})
+
+
+def test_all_methods_meet_the_same_episodes(monkeypatch):
+    starts = []
+
+    def watched(env, policy, explore):
+        episodes = play(env, policy, explore)
+        starts.append(episodes[keys.STATE][:, 0])
+        return episodes
+
+    monkeypatch.setattr(evaluation, "play", watched)
+    for method, learner in [("silent", "qmix"), ("gin", "reinforce"), ("ic3net", "mappo")]:
+        config, _, policy = build(method, "predator-prey/easy", {"learner": learner, "env.size": 2})
+        evaluation.evaluate(policy, config, evaluation.BATCH + 9, seed=3)
+    first, *others = torch.cat(starts).chunk(3)
+    assert all(torch.equal(first, other) for other in others)
+    assert not torch.equal(first[:9], first[-9:])

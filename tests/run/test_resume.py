@@ -24,6 +24,11 @@ CASES = [
     ("immac", "predator-prey/medium", {"learner": "vdn", "gate.kind": "learned", "frames": 1500}),
     ("gin", "traffic-junction/easy", {"frames": 900}),
     ("gin", "beacon", {"preset": "paper", "frames": 300}),
+    (
+        "immac-tarmac",
+        "traffic-junction/easy",
+        {"learner": "mappo", "pg.critic": "central", "frames": 600},
+    ),
 ]
 
 

@@ -1,0 +1,86 @@
+"""Train with default settings through the command, and print scores and CPU time over seeds.
+
+python benchmarks/scores.py [GROUP ...] [--seeds 101 102 103] [--jobs 2]
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from commrl.pipelines.config import names
+
+COMMRL = Path(sys.executable).with_name("commrl")
+GROUPS = {
+    "headline": [
+        "immac blocker",
+        "silent blocker",
+        "immac beacon --gate.rate 0.1",
+        "immac beacon --gate.rate 0.1 --frames 600000",
+        "immac beacon --gate.rate 0.1 --gate.kind random",
+        "silent beacon",
+        "gin predator-prey/easy-competitive",
+        "silent predator-prey/easy-competitive",
+    ],
+    "easy": [
+        f"{method} {task}"
+        for task in ("predator-prey/easy", "traffic-junction/easy")
+        for method in ("commnet", "silent")
+    ],
+    "spread": ["immac spread", "silent spread"],
+    "beacon": [
+        f"{method} beacon --learner {learner}"
+        for method in names.METHODS
+        for learner in names.LEARNERS
+        if not (method in names.SYNCHRONY_METHODS and learner in names.VALUE_LEARNERS)
+    ],
+}
+COLUMNS = {"return": 3, "success": 3, "length": 2, "send_rate": 3, "completed": 1, "cpu": 0}
+
+
+def train(run: str, seed: int) -> dict[str, float]:
+    """One run's summary, with the CPU time of its whole process."""
+    with tempfile.TemporaryDirectory() as out:
+        command = [str(COMMRL), "train", *run.split(), "--seed", str(seed), "--out", out, "--quiet"]
+        process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
+        _, status, usage = os.wait4(process.pid, 0)
+        if status:
+            raise RuntimeError(f"failed: {' '.join(command)}")
+        summary = json.loads(Path(out, "summary.json").read_text())
+    return summary | {"cpu": usage.ru_utime + usage.ru_stime}
+
+
+def spread(values: list[float], digits: int) -> str:
+    """The median, and the range if there is one."""
+    low, middle, high = (f"{f(values):.{digits}f}" for f in (min, statistics.median, max))
+    return middle if low == high else f"{middle} ({low} to {high})"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "groups", nargs="*", default=["headline"], help=f"{', '.join(GROUPS)}, or one run in quotes"
+    )
+    parser.add_argument("--seeds", type=int, nargs="+", default=[101, 102, 103, 104, 105])
+    parser.add_argument("--jobs", type=int, default=1)
+    args = parser.parse_args()
+    runs = [run for group in args.groups for run in GROUPS.get(group, [group])]
+    print("| `commrl train` |", " | ".join(COLUMNS), "|\n" + "|---" * (len(COLUMNS) + 1) + "|")
+    with ThreadPoolExecutor(args.jobs) as pool:
+        started = [[pool.submit(train, run, seed) for seed in args.seeds] for run in runs]
+        for run, futures in zip(runs, started, strict=True):
+            results = [future.result() for future in futures]
+            cells = [
+                spread([result[name] for result in results], digits) if name in results[0] else ""
+                for name, digits in COLUMNS.items()
+            ]
+            print(f"| `{run}` |", " | ".join(cells), "|", flush=True)
+
+
+if __name__ == "__main__":
+    main()
