@@ -1,0 +1,72 @@
+"""The documentation's examples, run as a reader would."""
+
+import json
+import re
+import runpy
+import shlex
+
+import pytest
+
+from commrl.pipelines.config import resolve
+from commrl.recipes.cli.main import main
+from commrl.recipes.cli.parser import parse
+
+BLOCK = re.compile(r"(?:Save this as `(\S+)`:\n\n)?```(\w+)\n(.*?)```", re.DOTALL)
+
+
+def follow(page, folder):
+    """Save each named block, and run each other Python or shell block, in order."""
+    for name, language, text in BLOCK.findall(page.read_text(encoding="utf-8")):
+        if name:
+            (folder / name).write_text(text, encoding="utf-8")
+        elif language == "python":
+            (folder / "example.py").write_text(text, encoding="utf-8")
+            runpy.run_path(str(folder / "example.py"))
+        elif language == "sh":
+            for line in text.splitlines():
+                assert main(shlex.split(line)[1:]) == 0, line
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_the_walk_through_swaps_in_a_gate_that_learns(root, tmp_path, capsys):
+    page = root / "docs" / "own-parts.md"
+    follow(page, tmp_path)
+    summary = json.loads((tmp_path / "runs" / "rise" / "summary.json").read_text())
+    assert summary["return"] > 0.9 and summary["send_rate"] < 0.4  # the default gate sends 0.5
+
+    gate = tmp_path / "my_gate.py"
+    gate.write_text(gate.read_text().replace("keys.IMPORTANCE", '("agents", "novelty")'))
+    assert main(["train", "immac", "beacon", "--recipe", "my_gate.py"]) == 2
+    assert capsys.readouterr().err.splitlines()[-1] in page.read_text(encoding="utf-8")
+
+
+def test_the_page_on_runs(root, tmp_path, capsys):
+    follow(root / "docs" / "runs.md", tmp_path)
+    scores = json.loads(capsys.readouterr().out.splitlines()[-1])
+    assert scores["send_rate"] == pytest.approx(0.1, abs=0.04)
+
+
+def test_the_page_on_tasks(root, tmp_path):
+    follow(root / "docs" / "tasks.md", tmp_path)
+    assert "assert" in (tmp_path / "example.py").read_text()
+
+
+def test_every_documented_training_command_is_valid(root):
+    text = "".join(
+        page.read_text(encoding="utf-8") for page in [root / "README.md", *root.glob("docs/*.md")]
+    )
+    commands = re.findall(r"commrl (train [a-z][^`#\n]*)", text)
+    assert len(commands) > 3
+    for command in commands:
+        args = parse(shlex.split(command))
+        assert resolve(args.method, args.task, args.settings).method == args.method
+
+
+def test_links_lead_somewhere(root):
+    for page in [root / "README.md", *root.glob("docs/*.md")]:
+        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")):
+            assert (page.parent / target).exists(), (page, target)
