@@ -26,6 +26,7 @@ class History:
         self.rows: list[dict[str, float]] = []
         self.training = Tally()  # since the last row
         self._earlier: Clocks = (0.0, 0.0)
+        self._frames_at_start = 0
         self._drawn = 0  # rows in the curves
 
     @property
@@ -67,8 +68,10 @@ class History:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.run_id, self.frames, self.rows = state["run_id"], state["frames"], state["rows"]
         self.training.load_state_dict(state["training"])
-        self._earlier = state["seconds"]
+        self._earlier, self._frames_at_start = state["seconds"], self.frames
 
     def _seconds(self) -> Clocks:
+        if self.frames == self._frames_at_start:  # a start that trains nothing is not counted
+            return self._earlier
         wall, cpu = clocks()
         return self._earlier[0] + wall - self._started[0], self._earlier[1] + cpu - self._started[1]

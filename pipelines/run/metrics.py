@@ -25,7 +25,7 @@ class Tally:
 
     def add_episodes(self, episodes: TensorDictBase) -> None:
         measured = _measure(episodes)
-        sums = torch.stack([x.double().sum() for pair in measured.values() for x in pair])
+        sums = torch.stack([x.sum(dtype=torch.float32) for pair in measured.values() for x in pair])
         for name, (total, count) in zip(measured, sums.view(-1, 2).tolist(), strict=True):
             self.add(name, total, count)
 

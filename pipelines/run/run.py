@@ -11,7 +11,7 @@ from torch import nn
 from torchrl.checkpoint import StopOnSignal
 
 from commrl.core import keys
-from commrl.core.devices import using_threads
+from commrl.core.devices import require_room, using_threads
 from commrl.core.errors import CommrlError, DivergedError, InputError
 from commrl.envs import TaskEnv
 from commrl.pipelines.config import Config
@@ -56,6 +56,7 @@ class Run:
         self.env = seeding.make_env(config, config.train.envs)
         if self.env.observation_spec[keys.TEAM].n > 1:
             raise InputError(f"this {config.task} has several teams, and training supports one")
+        _require_room_to_learn(config, self.env)
         seeding.seed_globally(seeding.derive(config.seed, seeding.TRAINING_POLICY))
         self.policy = parts(config, self.env).policy().to(self.env.device)
         self._resume, self._recipe = resume, recipe
@@ -164,6 +165,17 @@ class Run:
             raise DivergedError("training diverged: the policy's weights are not finite")
         checkpoints.save()
         self.history.publish(self.folder, with_curves=True)
+
+
+def _require_room_to_learn(config: Config, env: TaskEnv) -> None:
+    """Refuse a batch that surely cannot fit: a step keeps at least this many floats an agent."""
+    steps = min(config.train.max_steps or env.horizon, env.horizon) + 1
+    episode = 4 * steps * env.n_agents * config.model.width
+    require_room(
+        "train.envs", config.train.envs, episode * (2 if config.value_based else 12), env.device
+    )
+    if config.value_based:
+        require_room("q.batch", config.q.batch, episode * 12, env.device)
 
 
 def _scheduled(objects: Iterable[Any]) -> list[Any]:

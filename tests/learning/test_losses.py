@@ -298,7 +298,7 @@ def test_every_learner_collects_a_curiosity_bonus_as_reward(learner):
         "silent", "beacon", {"learner": learner, "novelty.bonus": 0.5}
     )
     assert batch[keys.BONUS][:, :-1].square().mean().sqrt() == pytest.approx(0.5, rel=0.1)
-    loss, paid = make_loss(config, env, policy)[1], batch.exclude(keys.BONUS)
+    loss, paid = make_loss(config, env, policy)[1], batch.clone().exclude(keys.BONUS)
     unpaid = dict(loss(paid))
     paid[keys.after(keys.REWARD)] = paid[keys.after(keys.REWARD)] + batch[keys.BONUS]
     assert_close(dict(loss(batch)), dict(loss(paid)))

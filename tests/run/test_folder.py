@@ -139,7 +139,8 @@ def test_shared_weights_run_with_another_team_size(tmp_path, method, learner):
     settings = {"learner": learner, "frames": 1, "pg.critic": "central", "gate.kind": "open"}
     api.train(method, "beacon", SMALL, settings, out=tmp_path, quiet=True)
     four, seven = (api.evaluate(tmp_path, {"env.agents": n}) for n in (4, 7))
-    assert seven["bits_per_step"] == four["bits_per_step"] / 4 * 7 and seven != four
+    assert seven["bits_per_step"] == four["bits_per_step"] / 4 * 7
+    assert (seven["bits_per_step"] > 0) == (method != "silent") and seven["length"] == 8
 
 
 def test_evaluation_refuses_what_the_weights_cannot_do(run):

@@ -74,7 +74,7 @@ def test_a_run_killed_at_random_moments_ends_the_same(tmp_path, learner):
     moments = random.Random(learner)
     for _ in range(2):
         with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-            assert "seed 0" in process.stderr.readline()
+            assert any("seed 0" in line for line in process.stderr)
             time.sleep(moments.uniform(0, 0.5))
             process.kill()
         assert process.returncode == -signal.SIGKILL
@@ -153,3 +153,10 @@ def test_an_archive_keeps_types_and_nesting(tmp_path):
     read = archive.read(tmp_path / "state")
     torch.testing.assert_close(read.pop("t"), torch.tensor(3, dtype=torch.int32))
     assert read == state
+
+
+def test_resuming_a_finished_run_changes_no_result(tmp_path):
+    first = train(tmp_path)
+    again = api.resume(tmp_path, quiet=True)
+    assert api.resume(tmp_path, quiet=True) == again
+    assert again["cpu_seconds"] <= first["cpu_seconds"] and again["return"] == first["return"]
