@@ -1,6 +1,6 @@
 """Train with default settings through the command, and print scores and CPU time over seeds.
 
-python benchmarks/scores.py [GROUP ...] [--seeds 101 102 103] [--jobs 2]
+python benchmarks/scores.py [GROUP ...] [--seeds 201 202 203] [--jobs 2]
 """
 
 import argparse
@@ -66,7 +66,7 @@ def main() -> None:
     parser.add_argument(
         "groups", nargs="*", default=["headline"], help=f"{', '.join(GROUPS)}, or one run in quotes"
     )
-    parser.add_argument("--seeds", type=int, nargs="+", default=[101, 102, 103, 104, 105])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[201, 202, 203, 204, 205])
     parser.add_argument("--jobs", type=int, default=1)
     args = parser.parse_args()
     runs = [run for group in args.groups for run in GROUPS.get(group, [group])]
