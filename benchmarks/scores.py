@@ -33,6 +33,33 @@ GROUPS = {
         for method in ("commnet", "silent")
     ],
     "spread": ["immac spread", "silent spread"],
+    "immac": [
+        f"immac beacon {change}"
+        for change in (
+            "--gate.threshold 0.005",
+            "--gate.rate 0.1 --message.remember false",
+            "--gate.rate 0.1 --novelty.weight-decay 0",
+            "--gate.rate 0.1 --receiver.count-silent true",
+            "--gate.rate 0.5",
+            "--gate.rate 0.5 --receiver.standardise false",
+            "--gate.rate 0.5 --receiver.kind mean",
+        )
+    ],
+    "gin": [
+        "curious-gin predator-prey/easy-competitive",
+        *(
+            f"gin predator-prey/easy-competitive {change}"
+            for change in (
+                "--gin.eta 0",
+                "--gin.eta -10",
+                "--gin.spread 0.5",
+                "--gin.centred false",
+                "--gin.update-each-round true",
+                "--model.shared false",
+                "--preset paper",
+            )
+        ),
+    ],
     "beacon": [
         f"{method} beacon --learner {learner}"
         for method in names.METHODS
@@ -40,11 +67,19 @@ GROUPS = {
         if not (method in names.SYNCHRONY_METHODS and learner in names.VALUE_LEARNERS)
     ],
 }
-COLUMNS = {"return": 3, "success": 3, "length": 2, "send_rate": 3, "completed": 1, "cpu": 0}
+COLUMNS = {
+    "return": 3,
+    "success": 3,
+    "length": 2,
+    "send_rate": 3,
+    "completed": 1,
+    "CPU s": 0,
+    "GB": 2,
+}
 
 
 def train(run: str, seed: int) -> dict[str, float]:
-    """One run's summary, with the CPU time of its whole process."""
+    """One run's summary, with the CPU time and peak memory of its whole process."""
     with tempfile.TemporaryDirectory() as out:
         command = [str(COMMRL), "train", *run.split(), "--seed", str(seed), "--out", out, "--quiet"]
         process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
@@ -52,7 +87,8 @@ def train(run: str, seed: int) -> dict[str, float]:
         if status:
             raise RuntimeError(f"failed: {' '.join(command)}")
         summary = json.loads(Path(out, "summary.json").read_text())
-    return summary | {"cpu": usage.ru_utime + usage.ru_stime}
+    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return summary | {"CPU s": usage.ru_utime + usage.ru_stime, "GB": peak / 1e9}
 
 
 def spread(values: list[float], digits: int) -> str:
