@@ -1,5 +1,6 @@
 """The machine: its devices, memory and threads."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -49,3 +50,13 @@ def using_threads(count: int) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
+
+
+def tune_memory_use() -> None:
+    """Suit the process to training, whose tensors are short-lived and ever change in size."""
+    # Once glibc has freed a block this large, it stops handing each update's memory back to the
+    # system, only to fault it in again.
+    torch.empty(31 << 20, dtype=torch.uint8)
+    # oneDNN, and torch above it, would each keep a kernel for the last 1,024 shapes: up to 1 GB.
+    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(cache, "64")

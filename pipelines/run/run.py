@@ -5,13 +5,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from typing import Any, Self
 
-import torch
 from tensordict import TensorDictBase
 from torch import nn
 from torchrl.checkpoint import StopOnSignal
 
 from commrl.core import keys
-from commrl.core.devices import require_room, using_threads
+from commrl.core.devices import require_room, tune_memory_use, using_threads
 from commrl.core.errors import CommrlError, DivergedError, InputError
 from commrl.envs import TaskEnv
 from commrl.pipelines.config import Config
@@ -65,9 +64,7 @@ class Run:
 
     def __enter__(self) -> Self:
         self._stack.enter_context(using_threads(self.config.threads))
-        # Once glibc has freed a block this large, it stops handing each update's memory back to
-        # the system, only to fault it in again.
-        torch.empty(31 << 20, dtype=torch.uint8)
+        tune_memory_use()
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
@@ -156,7 +153,9 @@ class Run:
             count = config.eval.episodes if history.finished else config.eval.curve_episodes
             row = history.add_row(evaluate(self.policy, config, count, config.seed), count)
             self._display.evaluated(row)
-            history.publish(self.folder, with_curves=False)
+            # A summary may say "finished" only once the last checkpoint is on the disk.
+            if not history.finished:
+                history.publish(self.folder, with_curves=False)
             for logger in loggers:
                 logger.log_metrics(row, step=history.frames)
 

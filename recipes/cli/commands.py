@@ -80,7 +80,8 @@ def _evaluate(args: Namespace) -> None:
         recipe=args.recipe,
     )
     if args.json:
-        print(json.dumps({name: scores[name] for name in (*HEADLINE, "episodes")} | scores))
+        shown = (*HEADLINE, "episodes", "completed")
+        print(json.dumps({name: scores[name] for name in shown if name in scores}))
     else:
         _show_scores(scores)
 

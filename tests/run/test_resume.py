@@ -24,6 +24,8 @@ CASES = [
     ("immac", "predator-prey/medium", {"learner": "vdn", "gate.kind": "learned", "frames": 1500}),
     ("gin", "traffic-junction/easy", {"frames": 900}),
     ("gin", "beacon", {"preset": "paper", "frames": 300}),
+    # Large enough for the oneDNN product.
+    ("gin", "predator-prey/easy", {"model.width": 128, "train.envs": 64, "frames": 4000}),
     (
         "immac-tarmac",
         "traffic-junction/easy",
@@ -83,7 +85,7 @@ def test_a_run_killed_at_random_moments_ends_the_same(tmp_path, learner):
     assert_same_run(whole, broken)
 
 
-@pytest.mark.parametrize("write", range(1, 13))
+@pytest.mark.parametrize("write", range(1, 9))
 def test_dying_at_any_write_loses_nothing(tmp_path, monkeypatch, write):
     whole, broken = tmp_path / "whole", tmp_path / "broken"
     monkeypatch.setattr("commrl.pipelines.run.curves.draw", lambda file, *_: file.write(b"png"))
@@ -101,8 +103,11 @@ def test_dying_at_any_write_loses_nothing(tmp_path, monkeypatch, write):
     try:
         train(broken, settings)
     except OSError:
+        if (broken / "summary.json").exists():  # it never runs ahead of the last checkpoint
+            saved = RunFolder(broken).read_checkpoint(["history"])["history"]
+            assert saved["frames"] == json.loads((broken / "summary.json").read_text())["frames"]
         api.resume(broken, quiet=True) if write > 1 else train(broken, settings)
-    assert (write <= len(calls)) or write > 10
+    assert len(calls) > write
     assert_same_run(whole, broken)
     assert {path.name for path in broken.iterdir()} == {path.name for path in whole.iterdir()}
     assert json.loads((broken / "summary.json").read_text())["finished"]
