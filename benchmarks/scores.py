@@ -56,7 +56,6 @@ GROUPS = {
                 "--gin.centred false",
                 "--gin.update-each-round true",
                 "--model.shared false",
-                "--preset paper",
             )
         ),
     ],
