@@ -59,12 +59,7 @@ GROUPS = {
             )
         ),
     ],
-    "beacon": [
-        f"{method} beacon --learner {learner}"
-        for method in names.METHODS
-        for learner in names.LEARNERS
-        if not (method in names.SYNCHRONY_METHODS and learner in names.VALUE_LEARNERS)
-    ],
+    "beacon": [f"{method} beacon --learner {learner}" for method, learner in names.PAIRS],
 }
 COLUMNS = {
     "return": 3,

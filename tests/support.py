@@ -7,12 +7,7 @@ from commrl.pipelines.learning.collector import play
 from commrl.pipelines.run import RunFolder, seeding
 from commrl.recipes.catalog import METHODS
 
-PAIRS = [
-    (method, learner)
-    for method in names.METHODS
-    for learner in names.LEARNERS
-    if not (method in names.SYNCHRONY_METHODS and learner in names.VALUE_LEARNERS)
-]
+PAIRS = names.PAIRS
 SMALL = {
     "model.width": 12,
     "train.envs": 6,

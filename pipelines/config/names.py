@@ -23,3 +23,10 @@ PRESETS = {
 
 VALUE_LEARNERS = ("qmix", "vdn")
 SYNCHRONY_METHODS = ("gin", "curious-gin")
+# Every method and learner that go together. Value learners have only a team reward.
+PAIRS = [
+    (method, learner)
+    for method in METHODS
+    for learner in LEARNERS
+    if not (method in SYNCHRONY_METHODS and learner in VALUE_LEARNERS)
+]
