@@ -51,6 +51,8 @@ class CategoricalActor(Part):
 class ActionLikelihood(Part):
     """The action's log-probability and the distribution's entropy."""
 
+    per_agent = True
+
     def __init__(self) -> None:
         super().__init__([keys.LOGITS, keys.ACTION], [keys.LOG_PROB, keys.ENTROPY])
 

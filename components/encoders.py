@@ -33,7 +33,7 @@ class ObservationEncoder(Part):
     ) -> None:
         super().__init__([keys.OBSERVATION], [writes])
         self.layer = ObservationLinear(obs_size, width, agents, gain=gain)
-        self.relu = relu
+        self.relu, self.per_agent = relu, agents is None and not identities
         self.identity = uniform(gain * obs_size**-0.5, identities, width) if identities else None
 
     def compute(self, observation: Observation) -> Tensor:
@@ -50,7 +50,7 @@ class Projection(Part):
         self, reads: Key, writes: Key, inputs: int, outputs: int, agents: int | None = None
     ) -> None:
         super().__init__([reads], [writes])
-        self.layer = AgentLinear(inputs, outputs, agents)
+        self.layer, self.per_agent = AgentLinear(inputs, outputs, agents), agents is None
 
     def compute(self, x: Tensor) -> Tensor:
         return self.layer(x)
@@ -65,6 +65,7 @@ class Hearing(Part):
     def __init__(self, inbox: int, drive: int, agents: int | None = None) -> None:
         super().__init__([DRIVE, keys.INBOX], [HEARD_DRIVE], {keys.INBOX: inbox})
         self.layer = AgentLinear(inbox, drive, agents, bias=False)
+        self.per_agent = agents is None
 
     def compute(self, drive: Tensor, inbox: Tensor) -> Tensor:
         return drive + self.layer(inbox)
@@ -78,7 +79,7 @@ class Cell(Part):
 
     def __init__(self, width: int, agents: int | None = None) -> None:
         super().__init__([DRIVE, *self.state], self.state, dict.fromkeys(self.state, width))
-        self.width = width
+        self.width, self.per_agent = width, agents is None
         self.recur = AgentLinear(width, self.gates * width, agents, bias=False)
 
 
@@ -137,6 +138,7 @@ class Reflection(Part):
     ) -> None:
         super().__init__([key, keys.INBOX], [key])
         self.layer = AgentLinear(width + inbox, width, agents)
+        self.per_agent = agents is None
 
     def compute(self, x: Tensor, inbox: Tensor) -> Tensor:
         return tanh(self.layer(torch.cat([x, inbox], -1)))

@@ -27,6 +27,7 @@ class Head(Part):
         super().__init__(list(reads), [writes])
         first, *rest = [hidden, outputs] if hidden else [outputs]
         self.net = mlp(AgentLinear(sum(reads.values()), first, agents), *rest)
+        self.per_agent = agents is None
 
     def compute(self, *features: Tensor) -> Tensor:
         return self.net(torch.cat(features, -1) if len(features) > 1 else features[0])

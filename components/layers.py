@@ -64,13 +64,18 @@ class ObservationLinear(AgentLinear):
         if self.agents is not None:
             agent = torch.arange(self.agents, dtype=index.dtype, device=index.device)
             index = index + self.inputs * agent[:, None]
+        shape, offsets = index.shape[:-1], None
+        index, value = index.flatten(0, -2), value.flatten(0, -2)
+        if index.is_cpu and torch.is_grad_enabled() and self.weight.requires_grad:
+            # Most entries are zero, and the backward pass would sort them all.
+            used = value != 0
+            offsets = functional.pad(used.sum(1).cumsum(0), [1, -1]).to(index.dtype)
+            chosen = used.flatten().nonzero().squeeze(1)
+            index, value = index.take(chosen), value.take(chosen)
         rows = functional.embedding_bag(
-            index.flatten(0, -2),
-            self.weight.flatten(0, -2),
-            per_sample_weights=value.flatten(0, -2),
-            mode="sum",
+            index, self.weight.flatten(0, -2), offsets, per_sample_weights=value, mode="sum"
         )
-        return self._biased(rows.unflatten(0, index.shape[:-1]))
+        return self._biased(rows.unflatten(0, shape))
 
 
 def mlp(first: AgentLinear, *widths: int) -> nn.Sequential:

@@ -15,6 +15,8 @@ ERROR = (keys.AGENTS, "prediction_error")
 class PredictionError(Part):
     """Write `|f(o) - g(o)|²`, averaged over outputs, and the same as the loss that trains `g`."""
 
+    per_agent = True
+
     def __init__(self, obs_size: int, width: int, lr: float, weight_decay: float) -> None:
         super().__init__([keys.OBSERVATION], [ERROR, keys.AUX_LOSS])
         self.target = mlp(ObservationLinear(obs_size, width), width).requires_grad_(False)

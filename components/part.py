@@ -21,6 +21,8 @@ class Part(TensorDictModuleBase):
     Anything random must be replayed. Left as None, it is true of a part with no parameters that
     writes `sent` or `importance`.
 
+    A `per_agent` part treats every agent alike and alone, so learning may leave out the dead.
+
     Three members are optional:
     - `adapt(*inputs)` sets thresholds and statistics between collections. Its inputs are
       [samples, width]: living agents' recent steps, recomputed with the current weights.
@@ -29,6 +31,7 @@ class Part(TensorDictModuleBase):
     """
 
     replayed: bool | None = None
+    per_agent = False
 
     def __init__(
         self, reads: Sequence[Key], writes: Sequence[Key], carries: Mapping[Key, int] | None = None

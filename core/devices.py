@@ -1,6 +1,7 @@
 """The machine: its devices, memory and threads."""
 
-import os
+import ctypes
+import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -8,6 +9,9 @@ import psutil
 import torch
 
 from commrl.core.errors import InputError
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
+_KEPT_BYTES = 512 << 20
 
 
 def find_device(name: str | torch.device) -> torch.device:
@@ -54,9 +58,7 @@ def using_threads(count: int) -> Iterator[None]:
 
 def tune_memory_use() -> None:
     """Suit the process to training, whose tensors are short-lived and ever change in size."""
-    # Once glibc has freed a block this large, it stops handing each update's memory back to the
-    # system, only to fault it in again.
-    torch.empty(31 << 20, dtype=torch.uint8)
-    # oneDNN, and torch above it, would each keep a kernel for the last 1,024 shapes: up to 1 GB.
-    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(cache, "64")
+    # By default glibc hands each update's memory back to the system, only to fault it in again.
+    if platform.libc_ver()[0] == "glibc":
+        for option in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
+            ctypes.CDLL(None).mallopt(option, _KEPT_BYTES)

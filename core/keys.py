@@ -37,6 +37,7 @@ INBOX = (AGENTS, "inbox")  # [*B, N, D]
 ACTION_VALUE = (AGENTS, "action_value")  # [*B, N, A]
 LOGITS = (AGENTS, "logits")  # [*B, N, A]
 VALUE = (AGENTS, "value")  # [*B, N, 1]
+STATE_GUESS = (AGENTS, "state_guess")  # [*B, N, S], of the standardised global state
 ACTION = (AGENTS, "action")  # [*B, N]
 
 # Any number of parts and rounds may write these [*B, N, 1] keys; a policy pools them.

@@ -99,6 +99,9 @@ class Train(Settings):
     td_lambda: float = setting(0.9, "λ of the returns: 0 is one-step, 1 Monte Carlo", 0, 1)
     reward_scale: float = setting(1.0, "multiplies rewards in the loss, not in metrics", 0)
     bootstrap: bool = setting(True, "value continues past a time limit; false: it ends there")
+    guess_state: float = setting(
+        0.0, "weight of a loss for guessing the global state from memory and inbox", 0, 1000
+    )
     max_steps: int | None = setting(
         None, "cut training episodes here, as at a time limit; evaluation never is", 1
     )

@@ -1,5 +1,6 @@
 """What all losses share."""
 
+import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl.objectives import LossModule
@@ -23,14 +24,25 @@ class EpisodeLoss(LossModule):
         self.policy, self.returns = policy, train
 
     def forward(self, episodes: TensorDictBase) -> TensorDictBase:
-        outputs = self.policy.unroll(
-            episodes, [*self.needs, keys.AUX_LOSS], self.returns.cut_gradients
-        )
+        wanted = [*self.needs, keys.AUX_LOSS, keys.STATE_GUESS]
+        outputs = self.policy.unroll(episodes, wanted, self.returns.cut_gradients)
         terms = self.terms(episodes, outputs)
         if keys.AUX_LOSS in outputs:
             terms["loss_aux"] = masked_mean(outputs[keys.AUX_LOSS], acting_mask(episodes))
+        if keys.STATE_GUESS in outputs:
+            error = guessing_error(outputs[keys.STATE_GUESS], episodes)
+            terms["loss_state"] = self.returns.guess_state * error
         return TensorDict(terms)
 
     def terms(self, episodes: TensorDictBase, outputs: dict[Key, Tensor]) -> dict[str, Tensor]:
         """The learner's own losses and diagnostics, from the unrolled `needs`."""
         raise NotImplementedError
+
+
+def guessing_error(guess: Tensor, episodes: TensorDictBase) -> Tensor:
+    """Living agents' squared error on the state, standardised over the real steps: 1 at chance."""
+    state = episodes[keys.STATE]
+    deviation, mean = torch.std_mean(state[episodes[keys.VALID].squeeze(-1)], 0, correction=0)
+    target = (state - mean) / deviation.clamp(min=1e-3)
+    error = (guess - target.unsqueeze(-2)).square().mean(-1, keepdim=True)
+    return masked_mean(error, acting_mask(episodes))

@@ -30,15 +30,18 @@ class MAPPOLoss(ReinforceLoss):
     ) -> None:
         super().__init__(policy, train, pg, critic)
         self.clip = clip
+        # What the policy computed as it acted saves a pass over every collection.
+        self._acted = [key for key in self.needs if key != keys.ENTROPY]
+        policy.keep(*self._acted)
 
     @torch.no_grad()
     def prepare(self, episodes: TensorDictBase) -> TensorDictBase:
-        """Add what stays fixed over the epochs. Call it before any update on these episodes."""
-        outputs = self.policy.unroll(episodes, self.needs)
+        """Add what stays fixed over the epochs. Collect `episodes` after making this loss."""
+        outputs = {key: episodes[key] for key in self._acted}
         estimates = advantages(episodes, self.value(episodes, outputs), self.returns, self.pg)
         advantage, target = (pad(x, [0, 0, 0, 0, 0, 1]) for x in estimates)
         fixed = {ADVANTAGE: advantage, VALUE_TARGET: target, OLD_LOG_PROB: outputs[keys.LOG_PROB]}
-        return episodes.copy().update(fixed)
+        return episodes.exclude(*self._acted).update(fixed)
 
     def objective(
         self, episodes: TensorDictBase, log_prob: Tensor, value: Tensor

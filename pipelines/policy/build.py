@@ -143,15 +143,21 @@ def head(config: Config, env: TaskEnv, inbox: int = 0) -> Module:
     model, agents = config.model, weight_sets(config, env)
     own: dict[Key, int] = {keys.HIDDEN: model.width}
     features = own | ({keys.INBOX: inbox} if inbox and config.message.to_head else {})
+    parts: list[Module]
     if config.value_based:
         q = config.q
-        return Chain(
+        parts = [
             components.ActionHead(features, keys.ACTION_VALUE, env.n_actions, model.head, agents),
             components.EpsilonGreedy(q.epsilon_start, q.epsilon_end, q.epsilon_share),
-        )
-    return Chain(
-        components.ActionHead(features, keys.LOGITS, env.n_actions, model.head, agents),
-        components.CategoricalActor(),
-        components.ActionLikelihood(),
-        components.Head(own, keys.VALUE, 1, model.head, agents),
-    )
+        ]
+    else:
+        parts = [
+            components.ActionHead(features, keys.LOGITS, env.n_actions, model.head, agents),
+            components.CategoricalActor(),
+            components.ActionLikelihood(),
+            components.Head(own, keys.VALUE, 1, model.head, agents),
+        ]
+    if config.train.guess_state:
+        size = env.observation_spec[keys.STATE].shape[-1]
+        parts.append(components.Head(features, keys.STATE_GUESS, size, agents=agents))
+    return Chain(*parts)

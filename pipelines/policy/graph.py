@@ -59,7 +59,8 @@ class Graph:
             return key if number == writes[key] else (*group, f"{last}.{number}")
 
         self.nodes: list[Node] = []
-        self.inputs: dict[Key, Key] = {slot(keys.ALIVE, 0): keys.ALIVE}  # slot: task key
+        self.alive = slot(keys.ALIVE, 0)
+        self.inputs: dict[Key, Key] = {self.alive: keys.ALIVE}  # slot: task key
         self.carried: dict[Key, Key] = {}  # slot: the key whose last value it gets
         self.widths: dict[Key, int] = {}  # of the carried slots
         for module in chain:
@@ -80,7 +81,7 @@ class Graph:
                 function = module.compute
             else:
                 function = functools.partial(_call_with_tensordict, module)
-                reads = (slot(keys.ALIVE, 0), *reads)
+                reads = (self.alive, *reads)
             self.nodes.append(Node(module, function, reads, written, _is_replayed(module)))
         for key in pools:
             pool = _Pool(key)

@@ -15,10 +15,13 @@ from commrl.core import keys
 from commrl.core.errors import InputError
 from commrl.core.keys import Key
 from commrl.pipelines.policy.graph import Graph, Node, run
+from commrl.pipelines.policy.living import living_only
 from commrl.pipelines.policy.unroll import Packing, Unroll
 
 # Kept with every collected step, if the chain writes them.
 RECORDED = (keys.ACTION, keys.BONUS, keys.BITS, keys.SEND_RATE, keys.IMPORTANCE, keys.SYNCHRONY)
+# With fewer of the agents alive than this, leaving out the rest repays moving rows about.
+SPARSE_BELOW = 0.6
 
 State = dict[Key, Tensor]
 
@@ -41,16 +44,12 @@ class Policy(TensorDictModuleBase):
             dict.fromkeys([*graph.inputs.values(), keys.IS_INIT, *self._state_keys])
         )
         self.out_keys = [*self._outputs, *map(keys.after, self._state_keys)]
-        self._kept = [key for key in outputs if key in RECORDED or key in graph.stored]
         urgent = [keys.ACTION, *graph.stored, *self._state_keys]
         self._acting = graph.sources(urgent, replay=False, across_steps=False)
-        recording = graph.sources(self._kept, replay=False, across_steps=False)
-        self._recording = [node for node in recording if node not in self._acting]
-        late = {slot for node in self._recording for slot in node.writes}
-        read = [slot for node in self._recording for slot in node.reads]
-        self._held = [slot for slot in dict.fromkeys([*self._kept, *read]) if slot not in late]
+        self._kept: list[Key] = []
+        self.keep(*(key for key in outputs if key in RECORDED or key in graph.stored))
         self._adaptive = [node for node in graph.nodes if hasattr(node.module, "adapt")]
-        self._plans: dict[tuple[tuple[Key, ...], bool], Unroll] = {}
+        self._plans: dict[tuple[tuple[Key, ...], bool, bool], Unroll] = {}
 
     def writes(self, key: Key) -> bool:
         return key in self.graph.written
@@ -59,6 +58,15 @@ class Policy(TensorDictModuleBase):
         """Fail, naming `user`, unless some part writes `key`."""
         if not self.writes(key):
             raise InputError(f"{user} needs {keys.name(key)}, which no part of the policy writes")
+
+    def keep(self, *wanted: Key) -> None:
+        """Store these keys too with every step that is collected from now on."""
+        self._kept = list(dict.fromkeys([*self._kept, *wanted]))
+        recording = self.graph.sources(self._kept, replay=False, across_steps=False)
+        self._recording = [node for node in recording if node not in self._acting]
+        late = {slot for node in self._recording for slot in node.writes}
+        read = [slot for node in self._recording for slot in node.reads]
+        self._held = [slot for slot in dict.fromkeys([*self._kept, *read]) if slot not in late]
 
     def primer(self, env: EnvBase) -> TensorDictPrimer:
         """The transform with which TorchRL's own collectors and rollouts carry the state."""
@@ -96,10 +104,13 @@ class Policy(TensorDictModuleBase):
         """Recompute `wanted` over collected episodes [B, T], with gradients and the stored draws.
 
         Keys that no part writes are left out. Padding is never computed, and comes back as zeros.
+        What comes back for dead agents means nothing.
         """
         wanted = [key for key in wanted if self.writes(key)]
         packing = Packing(episodes[keys.VALID])
-        values = self._plan(wanted, replay=True)(episodes, packing, cut_gradients)
+        alive = episodes[keys.ALIVE]
+        sparse = alive.is_cpu and packing.pack(alive).float().mean().item() < SPARSE_BELOW
+        values = self._plan(wanted, replay=True, sparse=sparse)(episodes, packing, cut_gradients)
         return {key: packing.pad(values[key]) for key in wanted}
 
     @torch.no_grad()
@@ -126,10 +137,11 @@ class Policy(TensorDictModuleBase):
     def _adapt_plan(self) -> Unroll:
         return self._plan([slot for node in self._adaptive for slot in node.reads], replay=False)
 
-    def _plan(self, wanted: Sequence[Key], replay: bool) -> Unroll:
-        name = (tuple(wanted), replay)
+    def _plan(self, wanted: Sequence[Key], replay: bool, sparse: bool = False) -> Unroll:
+        name = (tuple(wanted), replay, sparse)
         if name not in self._plans:
-            self._plans[name] = Unroll(self.graph, wanted, replay=replay)
+            graph = living_only(self.graph) if sparse else self.graph
+            self._plans[name] = Unroll(graph, wanted, replay=replay)
         return self._plans[name]
 
     def _step(self, nodes: list[Node], tensordict: TensorDictBase, state: State) -> dict[Key, Any]:

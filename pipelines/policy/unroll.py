@@ -10,6 +10,7 @@ from torch import Tensor
 from commrl.core import keys
 from commrl.core.keys import Key
 from commrl.pipelines.policy.graph import Graph, Node, run
+from commrl.pipelines.policy.living import ROWS, is_living
 
 
 class Packing:
@@ -56,7 +57,8 @@ class Unroll:
 
         written = {slot for node in nodes for slot in node.writes} | set(self.carried)
         needed = dict.fromkeys([*read, *self.carried.values()])
-        self.given = {s: graph.inputs.get(s, s) for s in needed if s not in written}
+        self.given = {s: graph.inputs.get(s, s) for s in needed if s not in written | {ROWS}}
+        self.sparse = ROWS in needed
         looped = [*(slot for node in self.loop for slot in node.reads), *self.carried.values()]
         self.sliced = [slot for slot in dict.fromkeys(looped) if slot not in recurrent]
         later = dict.fromkeys([*wanted, *(slot for node in self.after for slot in node.reads)])
@@ -68,16 +70,24 @@ class Unroll:
     ) -> dict[Key, Any]:
         """Packed values by slot. Episodes start from zero state, detached every `cut` steps."""
         values = {slot: packing.pack(episodes[key]) for slot, key in self.given.items()}
+        if self.sparse:
+            alive = packing.pack(episodes[keys.ALIVE])
+            values[ROWS] = alive.flatten().nonzero().squeeze(1)
         run(self.before, values)
         if self.carried:
-            values |= self._loop(values, packing.pack(episodes[keys.IS_INIT]), packing.sizes, cut)
+            steps = {s: values[s].split(packing.sizes) for s in self.sliced if not is_living(s)}
+            if self.sparse:
+                rows = [step.flatten().nonzero().squeeze(1) for step in alive.split(packing.sizes)]
+                counts = [len(step) for step in rows]
+                steps |= {s: values[s].split(counts) for s in self.sliced if is_living(s)}
+                steps[ROWS] = rows
+            values |= self._loop(steps, packing.pack(episodes[keys.IS_INIT]), packing.sizes, cut)
         run(self.after, values)
         return values
 
     def _loop(
-        self, values: dict[Key, Any], is_init: Tensor, sizes: list[int], cut: int | None
+        self, steps: dict[Key, Any], is_init: Tensor, sizes: list[int], cut: int | None
     ) -> dict[Key, Tensor]:
-        steps = {slot: values[slot].split(sizes) for slot in self.sliced}
         starts = is_init.split(sizes)
         restarts = bool(is_init[sizes[0] :].any())
         state = {
