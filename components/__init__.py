@@ -17,13 +17,20 @@ from commrl.components.encoders import (
     Projection,
     Reflection,
 )
-from commrl.components.gates import LearnedGate, OpenGate, RandomGate, RateGate, ThresholdGate
+from commrl.components.gates import (
+    LearnedGate,
+    OpenGate,
+    RandomGate,
+    RateGate,
+    RateShift,
+    ThresholdGate,
+)
 from commrl.components.heads import ActionHead, Head
 from commrl.components.novelty import Curiosity, RNDScorer, Salience
 from commrl.components.part import Chain, Part
 from commrl.components.reports import ReportGenerator
 from commrl.components.tarmac import MixedAttention, TarMACAttention
-from commrl.components.validator import Consensus, Synchrony
+from commrl.components.validator import Consensus, GaussianConsensus, Synchrony
 
 __all__ = [
     "ActionHead",
@@ -36,6 +43,7 @@ __all__ = [
     "Curiosity",
     "EpsilonGreedy",
     "GRUCell",
+    "GaussianConsensus",
     "Head",
     "IC3NetInbox",
     "ImportanceAttention",
@@ -52,6 +60,7 @@ __all__ = [
     "RNDScorer",
     "RandomGate",
     "RateGate",
+    "RateShift",
     "Reflection",
     "ReportGenerator",
     "Salience",

@@ -47,6 +47,8 @@ class MeanInbox(Part):
 class IC3NetInbox(Part):
     """As in IC3Net's code: the others' sum over the living less one; the silent hear nothing."""
 
+    include_own = False
+
     def __init__(self) -> None:
         super().__init__([RECEIVED, keys.SENT, keys.ALIVE], [keys.INBOX])
 

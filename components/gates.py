@@ -11,6 +11,7 @@ from commrl.core.keys import Key
 
 LOGIT = (keys.AGENTS, "gate_logit")
 OPENED = (keys.AGENTS, "gate_opened")
+ALLOWED_RATE = (keys.AGENTS, "allowed_rate")
 
 # The noise that breaks a rate gate's ties, as a share of the scores' standard deviation.
 DITHER = 0.05
@@ -26,15 +27,46 @@ class OpenGate(Part):
         return torch.ones_like(alive)
 
 
-class RandomGate(Part):
-    """Send with probability `rate`, whatever is seen: the control for any other gate."""
+class Allowance(Part):
+    """The send rate at which the living agents together send `messages` a step, on average."""
 
-    def __init__(self, rate: float) -> None:
-        super().__init__([keys.ALIVE], [keys.SENT])
-        self.rate = rate
+    adapts_to_steps = True
+    living: Tensor
+
+    def __init__(self, messages: float, agents: int) -> None:
+        super().__init__([keys.ALIVE], [ALLOWED_RATE])
+        self.messages = messages
+        self.register_buffer("living", torch.tensor(float(agents)))
 
     def compute(self, alive: Tensor) -> Tensor:
-        return torch.rand(alive.shape, device=alive.device) < self.rate
+        return (self.messages / self.living).expand(alive.shape)
+
+    def adapt(self, alive: Tensor) -> None:
+        self.living.copy_(alive.sum() / len(alive))
+
+
+class Rated(Part):
+    """Base of the parts that aim at a send `rate`. With None they read it from an `Allowance`."""
+
+    def __init__(self, reads: Key, writes: Key, rate: float | None) -> None:
+        super().__init__([reads, *[ALLOWED_RATE] * (rate is None)], [writes])
+        self.rate = rate
+
+    def rate_now(self, allowed: tuple[Tensor, ...]) -> float | Tensor:
+        return allowed[0] if self.rate is None else self.rate
+
+    def mean_rate(self, allowed: tuple[Tensor, ...]) -> float:
+        return min(1.0, allowed[0].mean().item()) if self.rate is None else self.rate
+
+
+class RandomGate(Rated):
+    """Send with probability `rate`, whatever is seen: the control for any other gate."""
+
+    def __init__(self, rate: float | None) -> None:
+        super().__init__(keys.ALIVE, keys.SENT, rate)
+
+    def compute(self, alive: Tensor, *allowed: Tensor) -> Tensor:
+        return torch.rand(alive.shape, device=alive.device) < self.rate_now(allowed)
 
 
 class ThresholdGate(Part):
@@ -48,7 +80,7 @@ class ThresholdGate(Part):
         return importance >= self.threshold
 
 
-class RateGate(Part):
+class RateGate(Rated):
     """Send the most important share `rate` of steps: δ follows a running quantile.
 
     Discrete observations give many equal scores, so a little noise breaks the ties.
@@ -58,25 +90,45 @@ class RateGate(Part):
     threshold: Tensor
     dither: Tensor
 
-    def __init__(self, rate: float) -> None:
-        super().__init__([keys.IMPORTANCE], [keys.SENT])
-        self.rate = rate
+    def __init__(self, rate: float | None) -> None:
+        super().__init__(keys.IMPORTANCE, keys.SENT, rate)
         self.register_buffer("threshold", torch.tensor(0.0))
         self.register_buffer("dither", torch.tensor(0.0))
 
-    def compute(self, importance: Tensor) -> Tensor:
+    def compute(self, importance: Tensor, *allowed: Tensor) -> Tensor:
         uniform = torch.rand_like(importance)
-        chance = uniform < self.rate
+        chance = uniform < self.rate_now(allowed)
         if self.rate in (0, 1):
             return chance
         return (importance + self.dither * uniform >= self.threshold).where(self.dither > 0, chance)
 
-    def adapt(self, importance: Tensor) -> None:
+    def adapt(self, importance: Tensor, *allowed: Tensor) -> None:
         scores = importance.flatten().float()
         deviation, mean = torch.std_mean(scores, correction=0)
         self.dither.copy_(DITHER * deviation + 1e-3 * mean.abs() + 1e-20)
-        rank = min(int((1 - self.rate) * len(scores)) + 1, len(scores))
+        rank = min(int((1 - self.mean_rate(allowed)) * len(scores)) + 1, len(scores))
         self.threshold.copy_((scores + self.dither * torch.rand_like(scores)).kthvalue(rank).values)
+
+
+class RateShift(Rated):
+    """Shift a learned gate's logit so that it opens at `rate`: it learns when, not how often."""
+
+    shift: Tensor
+
+    def __init__(self, rate: float | None) -> None:
+        super().__init__(LOGIT, LOGIT, rate)
+        self.register_buffer("shift", torch.tensor(0.0))
+
+    def compute(self, logit: Tensor, *allowed: Tensor) -> Tensor:
+        return logit + self.shift
+
+    def adapt(self, logit: Tensor, *allowed: Tensor) -> None:
+        rate, low, high = self.mean_rate(allowed), -logit.max() - 30, -logit.min() + 30
+        for _ in range(24):
+            middle = (low + high) / 2
+            too_many = (logit + middle).sigmoid().mean() > rate
+            low, high = low.where(too_many, middle), middle.where(too_many, high)
+        self.shift.copy_((low + high) / 2)
 
 
 class BernoulliDraw(Part):
@@ -118,7 +170,7 @@ class LearnedGate(Chain):
     """A sampled gate on `reads` [*B, N, width].
 
     It writes a `log_prob` for a policy gradient. With `straight_through`, which value learners
-    need, it learns from the receivers' gradients instead.
+    need, it learns from the receivers' gradients instead. A `target` holds its send rate.
     """
 
     def __init__(
@@ -128,9 +180,10 @@ class LearnedGate(Chain):
         *,
         reads: Key = keys.HIDDEN,
         straight_through: bool = False,
+        target: RateShift | None = None,
     ) -> None:
-        logit = Projection(reads, LOGIT, width, 1, agents)
+        logit = [Projection(reads, LOGIT, width, 1, agents), *([target] if target else [])]
         if straight_through:
-            super().__init__(logit, BernoulliDraw(OPENED), StraightThrough())
+            super().__init__(*logit, BernoulliDraw(OPENED), StraightThrough())
         else:
-            super().__init__(logit, BernoulliDraw(keys.SENT), BernoulliLikelihood())
+            super().__init__(*logit, BernoulliDraw(keys.SENT), BernoulliLikelihood())

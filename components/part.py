@@ -21,16 +21,20 @@ class Part(TensorDictModuleBase):
     Anything random must be replayed. Left as None, it is true of a part with no parameters that
     writes `sent` or `importance`.
 
+    What a `lasting` part carries outlives episodes. Such a part must be replayed.
+
     A `per_agent` part treats every agent alike and alone, so learning may leave out the dead.
 
     Three members are optional:
     - `adapt(*inputs)` sets thresholds and statistics between collections. Its inputs are
-      [samples, width]: living agents' recent steps, recomputed with the current weights.
+      [samples, width]: living agents' recent steps, recomputed with the current weights. With
+      `adapts_to_steps` they are whole steps, [steps, N, width].
     - `set_progress(share)` follows a schedule.
     - `optimizer_options` gives the part's parameters an AdamW of their own.
     """
 
     replayed: bool | None = None
+    lasting = False
     per_agent = False
 
     def __init__(

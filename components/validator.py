@@ -5,21 +5,43 @@ from torch import Tensor
 
 from commrl.components.channel import per_agent
 from commrl.components.part import Part
+from commrl.components.scoring import Rule, bernoulli_score, gaussian_score
 from commrl.core import keys
 
-CLIP = 0.01  # keeps the log score of a confident, wrong report finite
+# A Gaussian report's mean, and the logarithm of its precision, each span ±2.
+GAUSSIAN_SPAN = 4.0
 
 
-def synchrony(report: Tensor, sent: Tensor, alive: Tensor) -> Tensor:
-    """u_i = s_i - mean s, where s_i is the log score of z_i against the consensus bits.
+def gaussian(lean: Tensor) -> tuple[Tensor, Tensor]:
+    """Read z - ½ as means, then precisions. ½ is the prior N(0, 1)."""
+    mean, log_precision = (GAUSSIAN_SPAN * lean.clamp(-0.5, 0.5)).chunk(2, -1)
+    return mean, log_precision.exp()
+
+
+def pooled_gaussian(lean: Tensor, alive: Tensor) -> tuple[Tensor, Tensor]:
+    """The precision-weighted mean and the mean precision of the living; axis -2 is kept as 1."""
+    mean, precision = gaussian(lean)
+    total = (precision * alive).sum(-2, keepdim=True).clamp(min=1e-6)
+    living = alive.sum(-2, keepdim=True).clamp(min=1)
+    return (mean * precision * alive).sum(-2, keepdim=True) / total, total / living
+
+
+def synchrony(
+    report: Tensor, sent: Tensor, alive: Tensor, rule: Rule = "log", continuous: bool = False
+) -> Tensor:
+    """u_i = s_i - mean s, where s_i scores z_i against the consensus: its bits, or its mean.
 
     report [*B, N, D], sent and alive [*B, N, 1] bool -> [*B, N, 1], zero for the dead.
     The paper's Eq. 10 scores the consensus itself, which would make every u_i zero.
     """
     living = alive.sum(-2, keepdim=True).clamp(min=1)
     lean = (report - 0.5) * (sent & alive)
-    agreement = torch.where(lean.sum(-2, keepdim=True) >= 0, lean, -lean)
-    score = (0.5 + agreement).clamp(CLIP, 1 - CLIP).log().mean(-1, keepdim=True) * alive
+    if continuous:
+        score = gaussian_score(rule, *gaussian(lean), pooled_gaussian(lean, alive)[0])
+    else:
+        agreement = torch.where(lean.sum(-2, keepdim=True) >= 0, lean, -lean)
+        score = bernoulli_score(rule, 0.5 + agreement)
+    score = score.mean(-1, keepdim=True) * alive
     return (score - score.sum(-2, keepdim=True) / living) * alive
 
 
@@ -35,10 +57,24 @@ class Consensus(Part):
         self.gain, self.centred = gain, centred
 
     def compute(self, received: Tensor, delivered: Tensor, alive: Tensor) -> tuple[Tensor, Tensor]:
-        lean = received.sum(-2).sub(delivered.sum(-1, keepdim=True), alpha=0.5)
+        lean = self.lean(received, delivered, alive)
         consensus = lean / alive.sum(-2, keepdim=True).clamp(min=1)
         inbox = self.gain * lean if self.centred else consensus + 0.5
         return per_agent(consensus, alive.shape[-2]), per_agent(inbox, alive.shape[-2])
+
+    def lean(self, received: Tensor, delivered: Tensor, alive: Tensor) -> Tensor:
+        """n · d, [*B, R, D]."""
+        return received.sum(-2).sub(delivered.sum(-1, keepdim=True), alpha=0.5)
+
+
+class GaussianConsensus(Consensus):
+    """The consensus of Gaussian reports, itself as a report. A confident one counts for more."""
+
+    def lean(self, received: Tensor, delivered: Tensor, alive: Tensor) -> Tensor:
+        each = received.sub(delivered.unsqueeze(-1).float(), alpha=0.5)
+        mean, precision = pooled_gaussian(each, alive.unsqueeze(-3))
+        pooled = torch.cat([mean, precision.log()], -1).squeeze(-2) / GAUSSIAN_SPAN
+        return pooled * alive.sum(-2, keepdim=True)
 
 
 class Synchrony(Part):
@@ -47,10 +83,10 @@ class Synchrony(Part):
     It is computed centrally from what was sent, so it sums to zero whatever a channel loses.
     """
 
-    def __init__(self, weight: float) -> None:
+    def __init__(self, weight: float, rule: Rule = "log", continuous: bool = False) -> None:
         super().__init__([keys.MESSAGE, keys.SENT, keys.ALIVE], [keys.SYNCHRONY, keys.BONUS])
-        self.weight = weight
+        self.weight, self.rule, self.continuous = weight, rule, continuous
 
     def compute(self, report: Tensor, sent: Tensor, alive: Tensor) -> tuple[Tensor, Tensor]:
-        paid = synchrony(report.detach(), sent.bool(), alive)
+        paid = synchrony(report.detach(), sent.bool(), alive, self.rule, self.continuous)
         return paid, self.weight * paid

@@ -12,6 +12,7 @@ IS_INIT = (AGENTS, "is_init")  # [*B, N, 1], True as an episode or this agent's 
 AGENT_TERMINATED = (AGENTS, "terminated")  # [*B, N, 1], True as this agent's life ends
 TEAM = (AGENTS, "team")  # [*B, N]
 REWARD = (AGENTS, "reward")  # [*B, N, 1], under "next"
+POSITION = (AGENTS, "position")  # [*B, N, 2], on request, for a channel with a range
 STATE = "state"  # [*B, S], for training only
 SUCCESS = "success"  # [*B, 1], read at an episode's last step
 STATS = "stats"  # optional group of [*B, 1] task figures, read at an episode's last step
@@ -32,12 +33,15 @@ IMPORTANCE = (AGENTS, "importance")  # [*B, N, 1]
 SALIENCE = (AGENTS, "salience")  # [*B, N, 1], importance on the scale that attention uses
 SENT = (AGENTS, "sent")  # [*B, N, 1], True or 1 where the gate is open
 DELIVERED = ("channel", "delivered")  # [*B, R, N], True where receiver r got sender n
+TRUST = ("channel", "trust")  # [*B, R, N], from 0 to 1
+LIAR = (AGENTS, "liar")  # [*B, N, 1], for metrics only
 CONSENSUS = (AGENTS, "consensus")  # [*B, N, D]
 INBOX = (AGENTS, "inbox")  # [*B, N, D]
 ACTION_VALUE = (AGENTS, "action_value")  # [*B, N, A]
 LOGITS = (AGENTS, "logits")  # [*B, N, A]
 VALUE = (AGENTS, "value")  # [*B, N, 1]
 STATE_GUESS = (AGENTS, "state_guess")  # [*B, N, S], of the standardised global state
+OBSERVATION_GUESS = (AGENTS, "observation_guess")  # [*B, N, O], of the others' mean
 ACTION = (AGENTS, "action")  # [*B, N]
 
 # Any number of parts and rounds may write these [*B, N, 1] keys; a policy pools them.

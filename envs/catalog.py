@@ -45,14 +45,16 @@ def make(
     device: str | torch.device = "cpu",
     *,
     compact: bool = False,
+    positions: bool = False,
     **options: Any,
 ) -> TaskEnv:
     """Build `num_envs` copies of a task as one batched TorchRL environment.
 
     With `compact`, tasks that have wide one-hot observations give them as index and value.
+    With `positions`, the agents' places are given too, for a channel with a range.
     """
     chosen = override(default_options(name), options)
     if not isinstance(num_envs, int) or not 1 <= num_envs <= MAX_ENVS:
         raise InputError(f"num_envs must be a whole number in [1, {MAX_ENVS}], got {num_envs!r}")
     task = TASKS[name][0](chosen, find_device(device))
-    return TaskEnv(task, num_envs, seed, compact=compact)
+    return TaskEnv(task, num_envs, seed, compact=compact, positions=positions)

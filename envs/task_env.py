@@ -19,9 +19,17 @@ from commrl.envs.tasks.base import Task, WindowTask, World
 class TaskEnv(EnvBase):
     """`num_envs` copies of a task, stepped together. Honours `_reset` and `_step` masks."""
 
-    def __init__(self, task: Task, num_envs: int, seed: int, *, compact: bool = False) -> None:
+    def __init__(
+        self,
+        task: Task,
+        num_envs: int,
+        seed: int,
+        *,
+        compact: bool = False,
+        positions: bool = False,
+    ) -> None:
         super().__init__(device=task.device, batch_size=[num_envs])
-        self.task = task
+        self.task, self._positions = task, positions
         self.n_agents, self.n_actions = task.n_agents, task.n_actions
         self.obs_size, self.horizon = task.obs_size, task.horizon
         self._compact_task = task if compact and isinstance(task, WindowTask) else None
@@ -116,6 +124,8 @@ class TaskEnv(EnvBase):
             keys.AGENT_TERMINATED[1]: left.unsqueeze(-1),
             keys.TEAM[1]: task.teams.repeat(shape[0], 1),
         }
+        if self._positions:
+            agents[keys.POSITION[1]] = task.positions(world)
         root = {
             keys.AGENTS: TensorDict(agents | extra, shape, device=device),
             keys.STATE: task.state(world),

@@ -5,17 +5,22 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from commrl.components.liars import LearnedLiar
 from commrl.core.devices import using_threads
 from commrl.core.errors import InputError
 from commrl.core.settings import flatten, override
 from commrl.pipelines import run as services
-from commrl.pipelines.config import Config, resolve
+from commrl.pipelines.config import Config, link_sections, resolve
 from commrl.pipelines.policy import Policy
-from commrl.pipelines.run import Run, RunFolder, checkpoints, seeding
+from commrl.pipelines.policy.link import connect
+from commrl.pipelines.run import Run, RunFolder, seeding
 from commrl.pipelines.run.history import Clocks
+from commrl.pipelines.run.restoring import restore
 from commrl.recipes.catalog import Recipe, find_recipe
 
 File = str | Path
+
+CHANGEABLE = ("env", "eval", *link_sections.NAMES)
 
 
 def train(
@@ -32,6 +37,8 @@ def train(
     `settings` are as in `resolve`: `train("immac", "beacon", {"gate.rate": 0.1, "seed": 3})`.
     """
     config = resolve(method, task, *settings)
+    if config.liars.frozen_team:
+        raise InputError("liars.frozen_team needs a trained team; use `commrl attack DIR`")
     config = override(config, {"train.schedule_frames": config.schedule_frames})
     folder = RunFolder(out) if out is not None else _unused_folder(config)
     return _run(config, find_recipe(config, recipe), folder, quiet=quiet, started=started)
@@ -50,7 +57,7 @@ def resume(
     """Finish a run, or extend its budget to `frames`; its schedules keep their length."""
     stored = RunFolder(folder)
     changes = _given({"frames": frames, "device": device, "threads": threads})
-    config, found = _open(stored, recipe, changes)
+    config, found = open_run(stored, recipe, changes)
     if frames is not None and stored.checkpoint.exists():
         done = stored.read_checkpoint(["history"])["history"]["frames"]
         if config.frames <= done and config.frames != stored.read_config()[0].frames:
@@ -63,18 +70,31 @@ def load(
 ) -> tuple[Policy, Config]:
     """A run's policy as of its last checkpoint, and its settings.
 
-    `settings` may change the sections `env` and `eval`: with shared weights, the team's size too.
+    `settings` may change the sections in `CHANGEABLE`: with shared weights, the team's size too.
     """
-    changes = {name: value for layer in settings for name, value in flatten(layer).items()}
     stored = RunFolder(folder)
-    config, found = _open(stored, recipe, changes | {"device": device})
-    if fixed := [name for name in changes if not name.startswith(("env.", "eval."))]:
-        raise InputError(f"{fixed[0]} is fixed by training; only env.* and eval.* can change")
+    trained, found = open_run(stored, recipe, {"device": device})
+    config = changed(trained, *settings)
     env = seeding.make_env(config, 1)
     with seeding.borrowed_generators():
-        policy = found.parts(config, env).policy().to(env.device)
-    checkpoints.load(policy, stored.read_checkpoint(["policy"]), "policy")
+        seeding.seed_globally(config.seed)  # for the weights of parts that the link adds
+        policy = connect(found.parts(config, env), config, env).to(env.device)
+    added = restore(policy, config, stored)
+    if any(isinstance(module, LearnedLiar) for module in added):
+        raise InputError(
+            f"{stored.path} holds no such learned liar. Train one with `commrl attack`, or choose "
+            "another --liars.kind."
+        )
     return policy, config
+
+
+def changed(config: Config, *settings: Mapping[str, Any]) -> Config:
+    """A trained run's settings, with changes that its weights allow."""
+    changes = {name: value for layer in settings for name, value in flatten(layer).items()}
+    config = override(config, changes)
+    if fixed := [name for name in changes if name.partition(".")[0] not in CHANGEABLE]:
+        raise InputError(f"{fixed[0]} is fixed by training; {', '.join(CHANGEABLE)} can change")
+    return config
 
 
 def evaluate(
@@ -99,7 +119,7 @@ def _run(config: Config, recipe: Recipe, folder: RunFolder, **options: Any) -> d
     return run.summary() | {"folder": str(folder.path)}
 
 
-def _open(
+def open_run(
     folder: RunFolder, recipe: File | None, changes: Mapping[str, Any]
 ) -> tuple[Config, Recipe]:
     config, needed = folder.read_config()

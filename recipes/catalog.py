@@ -11,6 +11,7 @@ from types import ModuleType
 from commrl.core.errors import InputError
 from commrl.envs import TaskEnv
 from commrl.pipelines.config import Config
+from commrl.pipelines.learning import EpisodeCollector
 from commrl.pipelines.policy import Parts
 from commrl.pipelines.run import Run
 from commrl.recipes import baselines, gin, immac, mappo, qmix, reinforce, vdn
@@ -45,12 +46,19 @@ class Recipe:
 def find_recipe(config: Config, file: str | Path | None = None) -> Recipe:
     """The built-in recipes for a run, with `parts`, `train` or both taken from the user's file."""
     parts, train = METHODS[config.method], LEARNERS[config.learner]
-    if file is None:
-        return Recipe(parts, train)
-    module = _import(path := Path(file))
-    if not (hasattr(module, "parts") or hasattr(module, "train")):
-        raise InputError(f"{path} defines neither parts(config, env) nor train(run)")
-    return Recipe(getattr(module, "parts", parts), getattr(module, "train", train), path.name)
+    name = None
+    if file is not None:
+        module, name = _import(Path(file)), Path(file).name
+        if not (hasattr(module, "parts") or hasattr(module, "train")):
+            raise InputError(f"{file} defines neither parts(config, env) nor train(run)")
+        parts, train = getattr(module, "parts", parts), getattr(module, "train", train)
+    return Recipe(parts, _stand_still if config.liars.frozen_team else train, name)
+
+
+def _stand_still(run: Run) -> None:
+    """A frozen team's learner. The run itself trains the liars."""
+    for _ in run.collections(EpisodeCollector(run.env, run.policy)):
+        pass
 
 
 def _import(path: Path) -> ModuleType:

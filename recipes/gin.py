@@ -3,7 +3,7 @@
 python recipes/gin.py [TASK] [--gin.eta 0.3 ...]
 """
 
-from commrl.components import Chain, Consensus, ReportGenerator, Synchrony
+from commrl.components import Chain, Consensus, GaussianConsensus, ReportGenerator, Synchrony
 from commrl.envs import TaskEnv
 from commrl.pipelines.config import Config
 from commrl.pipelines.policy import Parts, build
@@ -13,7 +13,7 @@ from commrl.recipes.cli.main import run_script
 def parts(config: Config, env: TaskEnv) -> Parts:
     gin, width, rounds = config.gin, config.message_width, config.message.rounds
     encoder, memory = build.senses(config, env), build.memory(config, env, inbox=width)
-    agents = build.weight_sets(config, env)
+    agents, gaussian = build.weight_sets(config, env), gin.reports == "gaussian"
     speaker = ReportGenerator(
         config.model.width, width, agents, centred=gin.centred, spread=gin.spread
     )
@@ -26,8 +26,8 @@ def parts(config: Config, env: TaskEnv) -> Parts:
         scorer=build.scorer_if_needed(config, env),
         speaker=speaker,
         gate=build.gate(config, env),
-        receiver=Consensus(gin.gain, gin.centred),
-        listener=Synchrony(gin.eta / rounds),
+        receiver=(GaussianConsensus if gaussian else Consensus)(gin.gain, gin.centred),
+        listener=Synchrony(gin.eta / rounds, gin.rule, continuous=gaussian),
         rounds=rounds,
         head=build.head(config, env, inbox=width),
     )

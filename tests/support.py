@@ -2,8 +2,10 @@
 
 import torch
 
+from commrl.core import keys
 from commrl.pipelines.config import names, resolve
 from commrl.pipelines.learning.collector import play
+from commrl.pipelines.policy.link import connect
 from commrl.pipelines.run import RunFolder, seeding
 from commrl.recipes.catalog import METHODS
 
@@ -24,12 +26,14 @@ SMALL = {
 def build(method, task, *settings):
     config = resolve(method, task, SMALL, *settings)
     env = seeding.make_env(config, config.train.envs)
-    return config, env, METHODS[method](config, env).policy()
+    return config, env, connect(METHODS[method](config, env), config, env)
 
 
 def collected(method, task, *settings):
     """A config, env and policy whose gate is calibrated, and a batch that it then played."""
     config, env, policy = build(method, task, *settings)
+    if config.learner == "mappo":  # as its loss would ask
+        policy.keep(keys.LOG_PROB, keys.VALUE, keys.HIDDEN)
     policy.adapt(play(env, policy, explore=True))
     return config, env, policy, play(env, policy, explore=True)
 

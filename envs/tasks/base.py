@@ -7,6 +7,7 @@ import torch
 from torch import Generator, Tensor
 
 from commrl.core.compact import scatter
+from commrl.core.errors import InputError
 
 MAX_HORIZON = 10_000
 
@@ -58,6 +59,10 @@ class Task(ABC):
         """Who is alive, whose life has just begun and whose has just ended; each [B, N]."""
         alive = torch.ones(len(world["step"]), self.n_agents, dtype=torch.bool, device=self.device)
         return alive, alive & (world["step"] == 0)[:, None], alive & world["terminated"][:, None]
+
+    def positions(self, world: World) -> Tensor:
+        """[B, N, 2]: where each agent is."""
+        raise InputError(f"agents have no positions in {type(self).__name__}, so no range applies")
 
     def team_of_each_agent(self) -> list[int]:
         return [0] * self.n_agents

@@ -63,5 +63,8 @@ class Blocker(Task):
     def observe(self, world: World) -> Tensor:
         return self._seen[world["cell"]]
 
+    def positions(self, world: World) -> Tensor:
+        return grid.places(world["cell"], WIDTH)
+
     def state(self, world: World) -> Tensor:
         return world["cell"].float()

@@ -13,6 +13,11 @@ def coordinates(height: int, width: int) -> Tensor:
     return torch.cartesian_prod(torch.arange(height), torch.arange(width))
 
 
+def places(cell: Tensor, width: int) -> Tensor:
+    """[..., 2]: the row and column of each cell, as floats."""
+    return torch.stack([cell // width, cell % width], -1).float()
+
+
 def scaled_coordinates(height: int, width: int) -> Tensor:
     """[cells, 2]: row and column in [0, 1], to two decimals."""
     scaled = coordinates(height, width).double() / torch.tensor([height - 1, width - 1])

@@ -88,12 +88,19 @@ class PredatorPrey(WindowTask):
 
     def observe_compact(self, world: World) -> tuple[Tensor, Tensor]:
         cell, prey = world["cell"], world["prey"]
-        viewer = torch.cat([cell, prey], 1) if self.options.prey_is_agent else cell
+        viewer = self._viewers(world)
         window = self._window[viewer]
         crowd = grid.occupancy(cell, torch.ones_like(cell, dtype=torch.float), self._cells)
         predators = crowd.gather(1, window.flatten(1)).view_as(window)
         value = torch.cat([torch.ones_like(predators), window == prey[..., None], predators], -1)
         return self._index[viewer], value
 
+    def positions(self, world: World) -> Tensor:
+        return grid.places(self._viewers(world), self.options.size)
+
     def state(self, world: World) -> Tensor:
         return self._scaled[torch.cat([world["cell"], world["prey"]], 1)].flatten(1)
+
+    def _viewers(self, world: World) -> Tensor:
+        cell = world["cell"]
+        return torch.cat([cell, world["prey"]], 1) if self.options.prey_is_agent else cell

@@ -52,5 +52,8 @@ class Spread(Task):
     def observe(self, world: World) -> Tensor:
         return self._seen[world["cell"]]
 
+    def positions(self, world: World) -> Tensor:
+        return grid.places(world["cell"], SIDE)
+
     def state(self, world: World) -> Tensor:
         return world["cell"].float()

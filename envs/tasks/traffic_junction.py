@@ -139,6 +139,9 @@ class TrafficJunction(WindowTask):
         value = torch.cat([*own, torch.ones_like(cars), cars], -1)
         return self._index[cell], value * alive[..., None]
 
+    def positions(self, world: World) -> Tensor:
+        return grid.places(world["cell"], MAPS[self.options.roads].side)
+
     def state(self, world: World) -> Tensor:
         alive = world["alive"][..., None]
         cars = torch.cat([alive, self._scaled[world["cell"]], self._route_share(world)], -1)

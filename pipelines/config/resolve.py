@@ -13,6 +13,7 @@ from commrl.core.errors import InputError, unknown_name
 from commrl.core.settings import flatten, override
 from commrl.pipelines.config import names
 from commrl.pipelines.config.schema import Config
+from commrl.pipelines.config.sections import GATE_TARGETS
 
 MAX_FILE_BYTES = 1_000_000
 
@@ -76,9 +77,7 @@ def _matching(table: str, identity: Mapping[str, str]) -> Iterator[dict[str, Any
 
 def _displaced(layer: Mapping[str, Any]) -> dict[str, None]:
     """A layer's choice of gate clears the earlier layers' settings that would contradict it."""
-    kind, cleared = layer.get("gate.kind"), []
-    if "gate.threshold" in layer or kind in ("learned", "open"):
-        cleared.append("gate.rate")
-    if "gate.rate" in layer or kind not in (None, "importance"):
-        cleared.append("gate.threshold")
-    return dict.fromkeys(cleared)
+    kind, targets = layer.get("gate.kind"), [f"gate.{name}" for name in GATE_TARGETS]
+    if kind in ("learned", "open") or any(name in layer for name in targets):
+        return dict.fromkeys(targets)
+    return {"gate.threshold": None} if kind == "random" else {}

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from commrl.core.errors import InputError
 from commrl.core.settings import Settings, setting
-from commrl.pipelines.config import names, sections
+from commrl.pipelines.config import link_sections, names, sections
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +24,9 @@ class Config(Settings):
     message: sections.Message = field(default_factory=sections.Message)
     gate: sections.Gate = field(default_factory=sections.Gate)
     receiver: sections.Receiver = field(default_factory=sections.Receiver)
+    channel: link_sections.Channel = field(default_factory=link_sections.Channel)
+    liars: link_sections.Liars = field(default_factory=link_sections.Liars)
+    defence: link_sections.Defence = field(default_factory=link_sections.Defence)
     novelty: sections.Novelty = field(default_factory=sections.Novelty)
     gin: sections.Gin = field(default_factory=sections.Gin)
     train: sections.Train = field(default_factory=sections.Train)
@@ -48,6 +51,27 @@ class Config(Settings):
                 f"{self.method} cannot learn under {source}: synchrony sums to zero, so it cancels "
                 "in a team reward. Use --learner reinforce or mappo, with --pg.returns own."
             )
+        if self.method in names.SYNCHRONY_METHODS:
+            if self.gin.reports == "gaussian" and self.message_width % 2:
+                raise InputError("gin.reports gaussian needs an even message.width")
+        elif self.defence.score == "rule":
+            raise InputError(f"defence.score rule needs GIN's reports, which {self.method} lacks")
+        if self.liars.count and self.liars.kind == "gradient" and not self.hears_at_once:
+            raise InputError("a gradient liar needs messages that reach the same step's action")
+        if self.gate.bits is not None and self.channel.budget is not None:
+            raise InputError("give gate.bits or channel.budget, not both")
+
+    @property
+    def hears_at_once(self) -> bool:
+        """Whether a message can change the action of the step in which it is sent."""
+        reaches_memory = self.message.remember and self.message.source != "memory"
+        return not self.channel.delay and (self.message.to_head or reaches_memory)
+
+    @property
+    def value_bits(self) -> int | None:
+        """Bits per value sent, if values are rounded."""
+        discrete = self.method in names.SYNCHRONY_METHODS and self.gin.reports == "discrete"
+        return self.channel.bits or (1 if discrete else None)
 
     @property
     def value_based(self) -> bool:
@@ -67,7 +91,8 @@ class Config(Settings):
         unused = {"pg", "ppo"} if self.value_based else {"q"}
         unused |= {"ppo"} if self.learner == "reinforce" else set()
         unused |= {"receiver"} if self.method in names.SYNCHRONY_METHODS else {"gin"}
-        return unused | ({"message", "gate", "receiver"} if self.method == "silent" else set())
+        talk = {"message", "gate", "receiver", "channel", "defence"}
+        return unused | (talk if self.method == "silent" else set())
 
     @property
     def schedule_frames(self) -> int:

@@ -8,6 +8,7 @@ from commrl.core.settings import Settings, setting
 
 MAX_WIDTH = 4096
 MAX_FRAMES = 10**12
+GATE_TARGETS = ("rate", "bits", "threshold")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,21 +42,24 @@ class Message(Settings):
 @dataclass(frozen=True, kw_only=True)
 class Gate(Settings):
     kind: Literal["importance", "learned", "random", "open"] = setting("importance", "who speaks")
-    rate: float | None = setting(None, "target share of steps with a message; none: 0.5", 0, 1)
+    rate: float | None = setting(None, "target send rate; none: 0.5, or free if learned", 0, 1)
+    bits: float | None = setting(None, "the team's target bits per step, in place of a rate", 0)
     threshold: float | None = setting(None, "a fixed δ on importance, in place of a rate", 0)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.rate is not None and self.threshold is not None:
-            raise InputError("give gate.rate or gate.threshold, not both")
+        given = [f"gate.{name}" for name in GATE_TARGETS if getattr(self, name) is not None]
+        if len(given) > 1:
+            raise InputError(f"give {given[0]} or {given[1]}, not both")
         if self.threshold is not None and self.kind != "importance":
             raise InputError(f"gate.threshold needs gate.kind importance, not {self.kind}")
-        if self.rate is not None and self.kind not in ("importance", "random"):
-            raise InputError(f"gate.rate needs gate.kind importance or random, not {self.kind}")
+        if given and self.kind == "open":
+            raise InputError(f"{given[0]} needs gate.kind importance, learned or random, not open")
 
     @property
-    def target_rate(self) -> float:
-        return 0.5 if self.rate is None else self.rate
+    def target_rate(self) -> float | None:
+        """None where it follows from `bits`."""
+        return 0.5 if self.rate is None and self.bits is None else self.rate
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,6 +90,10 @@ class Novelty(Settings):
 @dataclass(frozen=True, kw_only=True)
 class Gin(Settings):
     eta: float = setting(0.15, "weight of synchrony in an agent's reward", -1000, 1000)
+    rule: Literal["log", "quadratic", "spherical"] = setting("log", "the scoring rule")
+    reports: Literal["bernoulli", "gaussian", "discrete"] = setting(
+        "bernoulli", "what a report holds: chances, means with precisions, or bits"
+    )
     centred: bool = setting(True, "agents read the consensus minus ½")
     gain: float = setting(4.0, "the inbox is gain × living agents × centred consensus", 0, 1000)
     update_each_round: bool = setting(False, "update the memory in every round, not once a step")
@@ -102,6 +110,10 @@ class Train(Settings):
     guess_state: float = setting(
         0.0, "weight of a loss for guessing the global state from memory and inbox", 0, 1000
     )
+    guess_observations: float = setting(
+        0.0, "weight of a loss for guessing what the other agents observe", 0, 1000
+    )
+    task_weight: float = setting(1.0, "multiplies the task's reward alone; 0: learn without it", 0)
     max_steps: int | None = setting(
         None, "cut training episodes here, as at a time limit; evaluation never is", 1
     )

@@ -16,13 +16,13 @@ def advantages(
 ) -> tuple[Tensor, Tensor]:
     """Advantage and value target, each [B, T, N, 1], from value [B, T + 1, N, 1]."""
     has_value, goes_on = (x.unsqueeze(-1) for x in continuation(episodes, train.bootstrap))
-    reward, next_alive = rewards(episodes), episodes[keys.ALIVE][:, 1:]
+    reward, next_alive = rewards(episodes, train.task_weight), episodes[keys.ALIVE][:, 1:]
     if pg.returns == "team":
         reward = reward.mean(-2, keepdim=True)
     else:
         # When a slot is refilled, that step's task reward belongs to the newcomer.
         newcomers = episodes[keys.after(keys.REWARD)][:, :-1] * episodes[keys.IS_INIT][:, 1:]
-        reward = reward - newcomers
+        reward = reward - train.task_weight * newcomers
         has_value = has_value & ~episodes[keys.after(keys.AGENT_TERMINATED)][:, :-1]
     # Nothing trains the baseline of an empty slot, so a team's return passes straight through it.
     trace = torch.where(next_alive, train.td_lambda, 1.0) * goes_on

@@ -15,8 +15,25 @@ from commrl.pipelines.policy.policy import Policy, State
 OUTCOMES = (keys.REWARD, keys.AGENT_TERMINATED, keys.TERMINATED)
 
 
+class Lasting:
+    """The part of a policy's state that outlives episodes, with a row for each environment."""
+
+    def __init__(self) -> None:
+        self.state: State = {}
+
+    def state_dict(self) -> dict[Key, Any]:
+        return dict(self.state)
+
+    def load_state_dict(self, state: State) -> None:
+        self.state = dict(state)
+
+
 def play(
-    env: TaskEnv, policy: Policy, explore: bool, max_steps: int | None = None
+    env: TaskEnv,
+    policy: Policy,
+    explore: bool,
+    max_steps: int | None = None,
+    lasting: Lasting | None = None,
 ) -> TensorDictBase:
     """Reset every environment and run each to its end, or for `max_steps`; finished ones idle.
 
@@ -28,12 +45,16 @@ def play(
     seen = [key for key in env.observation_spec.keys(True, True) if key not in OUTCOMES]
     steps: list[dict[Key, Any]] = []
     acts: list[dict[Key, Any]] = []
-    state: State = {}
+    lasting = lasting or Lasting()
+    state = {key: rows[: env.batch_size[0]].to(env.device) for key, rows in lasting.state.items()}
     with torch.inference_mode(), set_exploration_type(mode):
         now = env.reset()
         running = torch.ones_like(now[keys.DONE])
         while True:
+            before = state
             chosen, state = policy.act(now, state)
+            for key in policy.graph.lasting:  # idle steps must leave no trace
+                state[key] = state[key].where(running.unsqueeze(-1), before.get(key, 0))
             acts.append(chosen)
             steps.append({key: now.get(key) for key in seen} | {keys.VALID: running})
             count = int(running.sum())
@@ -45,6 +66,7 @@ def play(
             steps[-1] |= {keys.after(key): now.get(key) for key in OUTCOMES}
             running = running & ~now[keys.DONE] & (len(steps) != max_steps)
         steps[-1] |= {keys.after(key): torch.zeros_like(now[key]) for key in OUTCOMES}
+    lasting.state = {key: state[key] for key in sorted(policy.graph.lasting)}
     episodes = _stacked(steps) | policy.record(_stacked(acts))
     return TensorDict(episodes, [len(running), len(steps)], device=env.device)
 
@@ -59,7 +81,7 @@ class EpisodeCollector(Collector):
     def __init__(
         self, env: TaskEnv, policy: Policy, max_steps: int | None = None, **options: Any
     ) -> None:
-        self.max_steps = max_steps
+        self.max_steps, self.lasting = max_steps, Lasting()
         super().__init__(
             env,
             policy,
@@ -76,4 +98,4 @@ class EpisodeCollector(Collector):
         if self.pre_collect_hook is not None:
             self.pre_collect_hook()
         explore = self.exploration_type == ExplorationType.RANDOM
-        return play(self.env, self.policy, explore, self.max_steps)
+        return play(self.env, self.policy, explore, self.max_steps, self.lasting)

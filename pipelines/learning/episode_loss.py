@@ -1,6 +1,5 @@
 """What all losses share."""
 
-import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl.objectives import LossModule
@@ -8,6 +7,7 @@ from torchrl.objectives import LossModule
 from commrl.core import keys
 from commrl.core.keys import Key
 from commrl.pipelines.config.sections import Train
+from commrl.pipelines.learning import guesses
 from commrl.pipelines.learning.returns import masked_mean
 from commrl.pipelines.policy.policy import Policy, acting_mask
 
@@ -24,25 +24,19 @@ class EpisodeLoss(LossModule):
         self.policy, self.returns = policy, train
 
     def forward(self, episodes: TensorDictBase) -> TensorDictBase:
-        wanted = [*self.needs, keys.AUX_LOSS, keys.STATE_GUESS]
+        wanted = [*self.needs, keys.AUX_LOSS, keys.STATE_GUESS, keys.OBSERVATION_GUESS]
         outputs = self.policy.unroll(episodes, wanted, self.returns.cut_gradients)
         terms = self.terms(episodes, outputs)
         if keys.AUX_LOSS in outputs:
             terms["loss_aux"] = masked_mean(outputs[keys.AUX_LOSS], acting_mask(episodes))
         if keys.STATE_GUESS in outputs:
-            error = guessing_error(outputs[keys.STATE_GUESS], episodes)
+            error = guesses.state_error(outputs[keys.STATE_GUESS], episodes)
             terms["loss_state"] = self.returns.guess_state * error
+        if keys.OBSERVATION_GUESS in outputs:
+            error = guesses.observation_error(outputs[keys.OBSERVATION_GUESS], episodes)
+            terms["loss_observations"] = self.returns.guess_observations * error
         return TensorDict(terms)
 
     def terms(self, episodes: TensorDictBase, outputs: dict[Key, Tensor]) -> dict[str, Tensor]:
         """The learner's own losses and diagnostics, from the unrolled `needs`."""
         raise NotImplementedError
-
-
-def guessing_error(guess: Tensor, episodes: TensorDictBase) -> Tensor:
-    """Living agents' squared error on the state, standardised over the real steps: 1 at chance."""
-    state = episodes[keys.STATE]
-    deviation, mean = torch.std_mean(state[episodes[keys.VALID].squeeze(-1)], 0, correction=0)
-    target = (state - mean) / deviation.clamp(min=1e-3)
-    error = (guess - target.unsqueeze(-2)).square().mean(-1, keepdim=True)
-    return masked_mean(error, acting_mask(episodes))

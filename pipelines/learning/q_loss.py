@@ -57,7 +57,7 @@ class EpisodeQLoss(EpisodeLoss):
         best = (action_value if self.q.double else lagged).argmax(-1, keepdim=True)
         next_value = _mix(self.target_mixer, lagged.gather(-1, best), episodes)[:, 1:]
         has_value, goes_on = continuation(episodes, settings.bootstrap)
-        reward = settings.reward_scale * rewards(episodes).mean(-2)
+        reward = settings.reward_scale * rewards(episodes, settings.task_weight).mean(-2)
         return lambda_returns(
             reward, next_value, settings.gamma * has_value, settings.td_lambda * goes_on
         )

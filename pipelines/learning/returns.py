@@ -31,9 +31,9 @@ def continuation(episodes: TensorDictBase, bootstrap: bool) -> tuple[Tensor, Ten
     return (~episodes[keys.after(keys.TERMINATED)][:, :-1] if bootstrap else goes_on), goes_on
 
 
-def rewards(episodes: TensorDictBase) -> Tensor:
+def rewards(episodes: TensorDictBase, task_weight: float = 1.0) -> Tensor:
     """[B, T, N, 1]: the task's reward plus the bonus that living agents' parts wrote."""
-    reward = episodes[keys.after(keys.REWARD)]
+    reward = task_weight * episodes[keys.after(keys.REWARD)]
     if (bonus := episodes.get(keys.BONUS, None)) is not None:
         reward = reward + bonus * episodes[keys.ALIVE]
     return reward[:, :-1]

@@ -71,11 +71,13 @@ def gate(config: Config, env: TaskEnv) -> Module:
     if chosen.kind == "open":
         return components.OpenGate()
     if chosen.kind == "learned":
+        held = chosen.rate is not None or chosen.bits is not None
         return components.LearnedGate(
             config.message_width,
             weight_sets(config, env),
             reads=keys.MESSAGE,
             straight_through=config.value_based,
+            target=components.RateShift(chosen.rate) if held else None,
         )
     if chosen.threshold is not None:
         return components.ThresholdGate(chosen.threshold)
@@ -160,4 +162,6 @@ def head(config: Config, env: TaskEnv, inbox: int = 0) -> Module:
     if config.train.guess_state:
         size = env.observation_spec[keys.STATE].shape[-1]
         parts.append(components.Head(features, keys.STATE_GUESS, size, agents=agents))
+    if config.train.guess_observations:
+        parts.append(components.Head(features, keys.OBSERVATION_GUESS, env.obs_size, agents=agents))
     return Chain(*parts)

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModuleBase, TensorDictSequential
-from torch import Tensor
+from torch import Tensor, nn
 
 from commrl.components.part import Part, as_tuple
 from commrl.core import keys
@@ -22,7 +22,7 @@ from commrl.core.errors import InputError
 from commrl.core.keys import Key
 
 # What a policy may read from a task. The global state is not here: it is for training only.
-TASK_KEYS = (keys.OBSERVATION, keys.ACTION_MASK, keys.ALIVE, keys.IS_INIT, keys.TEAM)
+TASK_KEYS = (keys.OBSERVATION, keys.ACTION_MASK, keys.ALIVE, keys.IS_INIT, keys.TEAM, keys.POSITION)
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,7 +88,12 @@ class Graph:
             versions = tuple(slot(key, number) for number in range(1, writes[key]))
             self.nodes.append(Node(pool, pool.compute, versions, (key,), False))
         self.written = list(writes)
-        self.stored = [slot for node in self.nodes if node.replayed for slot in node.writes]
+        self.lasting = {key for m in chain if getattr(m, "lasting", False) for key in m.carries}
+        drawn = [slot for node in self.nodes if node.replayed for slot in node.writes]
+        # State that only replayed parts read is of no use to learning.
+        learned_from = {slot for node in self.nodes if not node.replayed for slot in node.reads}
+        private = {slot(key, n) for key in widths for n in range(writes[key] + 1)} - learned_from
+        self.stored = [slot for slot in drawn if slot not in private]
 
     def sources(self, wanted: Iterable[Key], *, replay: bool, across_steps: bool) -> list[Node]:
         """The nodes that `wanted` depends on, in order. With `replay`, stored slots are given."""
@@ -119,11 +124,15 @@ class _Pool(Part):
 def _leaves(modules: Iterable[TensorDictModuleBase]) -> Iterator[TensorDictModuleBase]:
     for module in modules:
         if isinstance(module, TensorDictSequential) and not _overrides_forward(module):
-            yield from _leaves(module[index] for index in range(len(module)))
+            yield from _leaves(_members(module))
         elif isinstance(module, TensorDictModuleBase):
             yield module
         else:
             raise InputError(f"{module!r} is not a Part or another TensorDictModule")
+
+
+def _members(module: TensorDictSequential) -> Iterable[TensorDictModuleBase]:
+    return module.module.values() if isinstance(module.module, nn.ModuleDict) else module.module
 
 
 def _overrides_forward(module: TensorDictSequential) -> bool:

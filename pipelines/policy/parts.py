@@ -7,6 +7,7 @@ from tensordict.nn import TensorDictModuleBase as Module
 from commrl.components import BroadcastChannel
 from commrl.core import keys
 from commrl.core.errors import InputError
+from commrl.core.keys import Key
 from commrl.pipelines.policy.policy import Policy
 
 
@@ -25,23 +26,26 @@ class Parts:
     rounds: int = 1
     head: Module  # → action
 
-    def policy(self) -> Policy:
-        """Chain the parts. A key that does not connect is an error that names it."""
-        exchange = [self.speaker, self.gate, self._channel(), self.receiver, self.listener]
+    def policy(self, *extra: Module, kind: type[Policy] = Policy) -> Policy:
+        """Chain the parts, then `extra`. A key that does not connect is an error that names it."""
+        channel = self.channel
+        if channel is None and self.receiver is not None:
+            channel = BroadcastChannel(self.payload())
+        exchange = [self.speaker, self.gate, channel, self.receiver, self.listener]
         later = [self.between_rounds, *exchange] * (self.rounds - 1)
-        chain = [self.encoder, self.scorer, *exchange, *later, self.head]
-        policy = Policy(*(module for module in chain if module is not None))
+        chain = [self.encoder, self.scorer, *exchange, *later, self.head, *extra]
+        policy = kind(*(module for module in chain if module is not None))
         policy.require(keys.ACTION, "acting")
         return policy
 
-    def _channel(self) -> Module | None:
-        if self.channel is not None or self.receiver is None:
-            return self.channel
+    def payload(self) -> list[Key]:
+        """What a message holds: the keys whose received form the receiver reads."""
+        assert self.receiver is not None
         heard = [key for key in self.receiver.in_keys if key == keys.received(key)]
-        payload = [(keys.AGENTS, key[-1]) for key in heard if key != keys.DELIVERED]
+        payload: list[Key] = [(keys.AGENTS, key[-1]) for key in heard if key != keys.DELIVERED]
         if not payload:
             raise InputError(
                 f"{type(self.receiver).__name__} reads nothing that a channel delivers, such as "
                 f"{keys.name(keys.received(keys.MESSAGE))}"
             )
-        return BroadcastChannel(payload)
+        return payload

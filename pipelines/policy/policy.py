@@ -1,7 +1,7 @@
 """One chain of modules that serves acting and learning."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -19,7 +19,16 @@ from commrl.pipelines.policy.living import living_only
 from commrl.pipelines.policy.unroll import Packing, Unroll
 
 # Kept with every collected step, if the chain writes them.
-RECORDED = (keys.ACTION, keys.BONUS, keys.BITS, keys.SEND_RATE, keys.IMPORTANCE, keys.SYNCHRONY)
+RECORDED = (
+    keys.ACTION,
+    keys.BONUS,
+    keys.BITS,
+    keys.SEND_RATE,
+    keys.IMPORTANCE,
+    keys.SYNCHRONY,
+    keys.TRUST,
+    keys.LIAR,
+)
 # With fewer of the agents alive than this, leaving out the rest repays moving rows about.
 SPARSE_BELOW = 0.6
 
@@ -114,16 +123,18 @@ class Policy(TensorDictModuleBase):
         return {key: packing.pad(values[key]) for key in wanted}
 
     @torch.no_grad()
-    def adapt(self, episodes: TensorDictBase) -> None:
+    def adapt(self, episodes: TensorDictBase, only: Collection[nn.Module] | None = None) -> None:
         """Update thresholds and running statistics, from these episodes under today's weights."""
         packing = Packing(episodes[keys.VALID])
         values = self._adapt_plan()(episodes, packing)
         living = packing.pack(acting_mask(episodes)).squeeze(-1)
         if not living.any():
             return
-        calls = defaultdict(list)
+        calls, real = defaultdict(list), packing.pack(episodes[keys.VALID]).squeeze(-1)
         for node in self._adaptive:
-            calls[node.module].append([values[slot][living] for slot in node.reads])
+            if only is None or node.module in only:
+                rows = real if getattr(node.module, "adapts_to_steps", False) else living
+                calls[node.module].append([values[slot][rows] for slot in node.reads])
         for module, rounds in calls.items():
             module.adapt(*map(torch.cat, zip(*rounds, strict=True)))
 
@@ -150,7 +161,8 @@ class Policy(TensorDictModuleBase):
         restarts = bool(is_init.any())
         for slot, key in self.graph.carried.items():
             if key in state:
-                values[slot] = state[key].masked_fill(is_init, 0) if restarts else state[key]
+                clears = restarts and key not in self.graph.lasting
+                values[slot] = state[key].masked_fill(is_init, 0) if clears else state[key]
             else:
                 shape = (*is_init.shape[:-1], self.graph.widths[slot])
                 values[slot] = torch.zeros(shape, device=is_init.device)

@@ -1,8 +1,12 @@
 """Scores on fresh episodes, without disturbing training."""
 
+from collections.abc import Iterator
+
+from tensordict import TensorDictBase
+
 from commrl.pipelines.config import Config
-from commrl.pipelines.learning.collector import play
-from commrl.pipelines.policy import Policy
+from commrl.pipelines.learning.collector import Lasting, play
+from commrl.pipelines.policy.policy import Policy
 from commrl.pipelines.run import seeding
 from commrl.pipelines.run.metrics import Tally
 
@@ -10,16 +14,35 @@ BATCH = 256
 
 
 def evaluate(policy: Policy, config: Config, episodes: int, seed: int) -> dict[str, float]:
-    """Mean figures over exactly `episodes` episodes, at the end of any curriculum.
+    """Mean figures over exactly `episodes` episodes, at the end of any curriculum."""
+    tally = Tally()
+    for batch in fresh_episodes(policy, config, episodes, seed):
+        tally.add_episodes(batch)
+    return tally.means()
+
+
+def fresh_episodes(
+    policy: Policy, config: Config, episodes: int, seed: int
+) -> Iterator[TensorDictBase]:
+    """Batches of evaluation episodes.
 
     The task's draws depend on `seed` and `episodes` alone, so all methods meet the same episodes.
     """
-    explore = not (config.value_based or config.eval.greedy)
-    tally = Tally()
+    lasting = Lasting()
+    for index in range(config.defence.warmup if policy.graph.lasting else 0):
+        play_apart(policy, config, min(BATCH, episodes), (seed, seeding.REHEARSAL, index), lasting)
+    for index, first in enumerate(range(0, episodes, BATCH)):
+        stream = (seed, seeding.EVALUATION, index)
+        yield play_apart(policy, config, min(BATCH, episodes - first), stream, lasting)
+
+
+def play_apart(
+    policy: Policy, config: Config, count: int, stream: tuple[int, int, int], lasting: Lasting
+) -> TensorDictBase:
+    """Play `count` episodes on a stream of their own: a seed, the stream's name and an index."""
+    seed, name, index = stream
     with seeding.borrowed_generators():
-        for index, first in enumerate(range(0, episodes, BATCH)):
-            env = seeding.make_env(config, min(BATCH, episodes - first))
-            env.set_seed(seeding.derive(seed, seeding.EVALUATION_ENV, index))
-            seeding.seed_globally(seeding.derive(seed, seeding.EVALUATION_POLICY, index))
-            tally.add_episodes(play(env, policy, explore))
-    return tally.means()
+        env = seeding.make_env(config, count)
+        env.set_seed(seeding.derive(seed, name, index))
+        seeding.seed_globally(seeding.derive(seed, name + 1, index))
+        return play(env, policy, not (config.value_based or config.eval.greedy), lasting=lasting)

@@ -68,7 +68,7 @@ class RunFolder:
 
     def write_config(self, config: Config, recipe: str | None) -> None:
         record = {"format": FORMAT, "recipe": recipe, "settings": asdict(config)}
-        self._write_json(self.config, record | {"versions": versions()})
+        write_json(self.config, record | {"versions": versions()})
 
     def read_config(self) -> tuple[Config, str | None]:
         """The run's settings, and the file name of the user's recipe if it had one."""
@@ -107,11 +107,12 @@ class RunFolder:
             file.write(text.getvalue().encode())
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
-        self._write_json(self.summary, summary)
+        write_json(self.summary, summary)
 
-    def _write_json(self, path: Path, record: Mapping[str, Any]) -> None:
-        with replacing(path) as file:
-            file.write(json.dumps(record, indent=2).encode() + b"\n")
+
+def write_json(path: Path, record: Mapping[str, Any]) -> None:
+    with replacing(path) as file:
+        file.write(json.dumps(record, indent=2).encode() + b"\n")
 
 
 @contextmanager

@@ -7,6 +7,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from commrl.components.packets import is_own
 from commrl.core import keys
 from commrl.pipelines.policy.policy import acting_mask
 
@@ -60,4 +61,16 @@ def _measure(episodes: TensorDictBase) -> dict[str, tuple[Tensor, Tensor]]:
         figures["true_reports"] = figures["send_rate"]
         paid, steps = (synchrony * acted).sum((0, 1)), acted.sum((0, 1))
         figures |= {f"synchrony/{i}": (paid[i], steps[i]) for i in range(len(paid))}
+    liar = episodes.get(keys.LIAR, None)
+    if liar is not None:
+        earned = (episodes[keys.after(keys.REWARD)] * valid.unsqueeze(-1)).sum(1)
+        for name, member in {"honest": ~liar, "liar": liar}.items():
+            figures[f"{name}_return"] = (earned * member[:, 0], member[:, 0])
+        figures["honest_send_rate"] = (figures["send_rate"][0] * ~liar, acted & ~liar)
+    if (trust := episodes.get(keys.TRUST, None)) is not None:
+        liar = silence if liar is None else liar
+        judged = acted & ~liar & acted.mT & ~is_own(trust)
+        figures["trust"] = (trust * (judged & ~liar.mT), judged & ~liar.mT)
+        if keys.LIAR in episodes.keys(True):
+            figures["trust_in_liars"] = (trust * (judged & liar.mT), judged & liar.mT)
     return figures

@@ -9,13 +9,16 @@ from tensordict import TensorDictBase
 from torch import nn
 from torchrl.checkpoint import StopOnSignal
 
+from commrl.components.liars import LearnedLiar
 from commrl.core import keys
 from commrl.core.devices import require_room, tune_memory_use, using_threads
 from commrl.core.errors import CommrlError, DivergedError, InputError
 from commrl.envs import TaskEnv
 from commrl.pipelines.config import Config
 from commrl.pipelines.learning.calibration import Calibration
+from commrl.pipelines.learning.liar_trainer import LiarTrainer
 from commrl.pipelines.policy import Parts
+from commrl.pipelines.policy.link import connect
 from commrl.pipelines.run import seeding
 from commrl.pipelines.run.checkpoints import Checkpoints
 from commrl.pipelines.run.display import Display
@@ -57,7 +60,7 @@ class Run:
             raise InputError(f"this {config.task} has several teams, and training supports one")
         _require_room_to_learn(config, self.env)
         seeding.seed_globally(seeding.derive(config.seed, seeding.TRAINING_POLICY))
-        self.policy = parts(config, self.env).policy().to(self.env.device)
+        self.policy = connect(parts(config, self.env), config, self.env).to(self.env.device)
         self._resume, self._recipe = resume, recipe
         self._display = Display(config.frames, quiet)
         self._stack = ExitStack()
@@ -88,7 +91,12 @@ class Run:
         """
         history, stack = self.history, self._stack
         objects = {"env": self.env, "policy": self.policy, **stateful}
-        scheduled = _scheduled(objects.values())
+        frozen, liars = self.config.liars.frozen_team, None
+        if self.policy.graph.lasting:
+            objects["lasting"] = collector.lasting
+        if any(isinstance(module, LearnedLiar) for module in self.policy.modules()):
+            objects["liars"] = liars = LiarTrainer(self.policy, self.config, self.env)
+        scheduled = _scheduled([liars] if frozen else objects.values())
         calibration = Calibration(self.policy)
         objects |= {
             "calibration": calibration,
@@ -107,8 +115,11 @@ class Run:
             for item in scheduled:
                 item.set_progress(min(1.0, history.frames / self.config.schedule_frames))
             episodes = next(batches)
+            if liars:
+                self.log(liars.step(episodes))
             yield episodes
-            calibration.update(episodes)
+            if not frozen:
+                calibration.update(episodes)
             self._count(episodes, loggers)
             if checkpoints.due and not history.finished:
                 self._save(checkpoints)

@@ -13,7 +13,9 @@ from torchrl.checkpoint import GlobalRNGState
 from commrl import envs
 from commrl.pipelines.config import Config
 
-TRAINING_ENV, TRAINING_POLICY, EVALUATION_ENV, EVALUATION_POLICY = range(4)
+TRAINING_ENV, TRAINING_POLICY = range(2)
+# Each of these seeds a task, and the number after it seeds the policy.
+EVALUATION, REHEARSAL, CALIBRATION = range(2, 8, 2)
 
 
 def derive(seed: int, stream: int, index: int = 0) -> int:
@@ -30,7 +32,8 @@ def seed_globally(seed: int) -> None:
 def make_env(config: Config, num_envs: int) -> envs.TaskEnv:
     """The run's task. All copies share one seed, for what a task draws once per run."""
     seed = derive(config.seed, TRAINING_ENV)
-    return envs.make(config.task, num_envs, seed, config.device, compact=True, **asdict(config.env))
+    forms = {"compact": True, "positions": config.channel.range is not None}
+    return envs.make(config.task, num_envs, seed, config.device, **forms, **asdict(config.env))
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from commrl.core.settings import flatten, walk
 from commrl.pipelines.config import names, read_toml, resolve
 from commrl.pipelines.run.history import Clocks
 from commrl.pipelines.run.metrics import HEADLINE
-from commrl.recipes import api
+from commrl.recipes import api, attack
 
 
 def run(args: Namespace, started: Clocks) -> None:
@@ -34,6 +34,8 @@ def run(args: Namespace, started: Clocks) -> None:
             _show_scores(api.resume(args.folder, **changes, **options))
         case "eval":
             _evaluate(args)
+        case "attack":
+            _attack(args)
 
 
 def _list() -> None:
@@ -80,10 +82,27 @@ def _evaluate(args: Namespace) -> None:
         recipe=args.recipe,
     )
     if args.json:
-        shown = (*HEADLINE, "episodes", "completed")
+        shown = (*HEADLINE, "episodes", "completed", "honest_return", "liar_return")
         print(json.dumps({name: scores[name] for name in shown if name in scores}))
     else:
         _show_scores(scores)
+
+
+def _attack(args: Namespace) -> None:
+    options = {name: getattr(args, name) for name in ("out", "liars", "seed", "device", "recipe")}
+    frames = args.frames or attack.FRAMES
+    report = attack.attack(args.folder, args.settings, **options, frames=frames, quiet=args.quiet)
+    muted, sides = report["liars"]["muted"]["undefended"]["honest_return"], list(report["worst"])
+    rows = []
+    for name, row in report["liars"].items():
+        returns = [row[side]["honest_return"] for side in sides]
+        rows.append([name, *(f"{x:.3f}" for score in returns for x in (score, muted - score))])
+    _table(["liar", *(word for side in sides for word in (side, "damage"))], rows)
+    print("Cells are the honest agents' return. Damage is its fall from muting the liars.")
+    for side in sides:
+        print(f"worst, {side}: {report['worst'][side]}, damage {report['damage'][side]:.3f}")
+    if "recovered" in report:
+        print(f"the defence recovers {report['recovered']:.0%}")
 
 
 def _show_scores(scores: Mapping[str, Any]) -> None:

@@ -11,6 +11,7 @@ COMMANDS = {
     "train": "train a method on a task",
     "resume": "finish or extend a run",
     "eval": "score a run's last checkpoint",
+    "attack": "set liars on a frozen team and report the damage",
 }
 TRAIN_OPTIONS = ("--help", "--quiet", "--out", "--config", "--recipe")
 EXAMPLES = """examples:
@@ -18,7 +19,8 @@ EXAMPLES = """examples:
   commrl train gin predator-prey/easy-competitive --seed 1 --out runs/gin
   commrl train immac beacon --gate.rate 0.1
   commrl train immac beacon --help      every setting, with its value for that run
-  commrl eval runs/gin --json
+  commrl eval runs/gin --channel.loss 0.3 --json
+  commrl attack runs/gin --defence.reliability true --out runs/attack
 """
 
 
@@ -51,14 +53,14 @@ def parse(argv: list[str]) -> argparse.Namespace:
 def _is_setting(command: str, flag: str) -> bool:
     if command == "train":
         return flag.startswith("--") and flag not in TRAIN_OPTIONS
-    return command == "eval" and flag.startswith("--") and "." in flag
+    return command in ("eval", "attack") and flag.startswith("--") and "." in flag
 
 
 def _grammar() -> Parser:
     description = "Train teams of agents that learn what to say, when, and whom to believe."
     parser = Parser(prog="commrl", description=description, epilog=EXAMPLES)
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    _, train, resume, evaluate = (
+    _, train, resume, evaluate, attack = (
         commands.add_parser(name, help=text, description=text, add_help=name != "train")
         for name, text in COMMANDS.items()
     )
@@ -75,10 +77,11 @@ def _grammar() -> Parser:
     )
     train.add_argument("--out", metavar="DIR", help="a new or empty folder; default: under runs/")
 
-    evaluate.epilog = (
-        "--env.FIELD VALUE changes the task, and --eval.greedy how actions are picked."
+    evaluate.epilog = attack.epilog = (
+        "--SECTION.FIELD VALUE changes the env, channel, liars, defence or eval settings, as in\n"
+        "--channel.loss 0.3. `commrl train --help` lists them."
     )
-    for opener in (resume, evaluate):
+    for opener in (resume, evaluate, attack):
         opener.add_argument("folder", metavar="DIR", help="a run folder")
     resume.add_argument(
         "--frames", metavar="N", help="a larger budget; schedules are not stretched"
@@ -91,11 +94,16 @@ def _grammar() -> Parser:
     evaluate.add_argument("--seed", metavar="S", help="picks the episodes; default: the run's seed")
     evaluate.add_argument("--device", metavar="D", default="cpu", help="default: cpu")
     evaluate.add_argument("--json", action="store_true", help="print one JSON object")
+    attack.add_argument("--liars", metavar="F", default=1, help="how many lie; default: 1")
+    attack.add_argument("--out", metavar="DIR2", required=True, help="a new or empty folder")
+    attack.add_argument("--frames", metavar="N", help="a learned liar's budget; default: 300000")
+    attack.add_argument("--seed", metavar="S", help="default: the run's")
+    attack.add_argument("--device", metavar="D", default="cpu", help="default: cpu")
 
-    for command in (train, resume, evaluate):
+    for command in (train, resume, evaluate, attack):
         command.add_argument(
             "--recipe", metavar="FILE", help="your own parts() or train(), in Python"
         )
-    for command in (train, resume):
+    for command in (train, resume, attack):
         command.add_argument("--quiet", action="store_true", help="show no progress")
     return parser

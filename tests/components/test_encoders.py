@@ -94,11 +94,11 @@ def test_sampled_actions_follow_the_logits():
     assert_close(entropy[..., 0], expected.entropy())
 
 
-@pytest.mark.parametrize("rows", [3, 4000])
+@pytest.mark.parametrize("rows", [3, 1000])
 @pytest.mark.parametrize("biased", [True, False])
 def test_small_and_large_products_match_a_plain_one(rows, biased):
-    x = torch.randn(rows, 3, 80)[..., ::2].requires_grad_()
-    layer, scale = AgentLinear(40, 50, bias=biased), torch.randn(rows, 3, 50) / rows
+    x = torch.randn(rows, 3, 240)[..., ::2].requires_grad_()
+    layer, scale = AgentLinear(120, 100, bias=biased), torch.randn(rows, 3, 100) / rows
     results = [layer(x), x @ layer.weight + (layer.bias if biased else 0)]
     assert_close(*results)
     assert_close(*(torch.autograd.grad(y, [x, *layer.parameters()], scale) for y in results))

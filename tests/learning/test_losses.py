@@ -309,7 +309,11 @@ def test_every_learner_collects_a_curiosity_bonus_as_reward(learner):
 def test_every_learner_tells_a_time_limit_from_an_end(learner):
     settings = {"learner": learner, "train.bootstrap": True}
     config, env, policy, cut = collected("commnet", "predator-prey/easy-competitive", settings)
-    ended, loss = cut.clone(), make_loss(config, env, policy)[1]
+    ended, score = cut.clone(), make_loss(config, env, policy)[1]
+
+    def loss(batch):  # mappo reads the values from acting, so they must follow the observations
+        return score(batch.update(policy.unroll(batch, [keys.VALUE])).detach())
+
     ended[keys.after(keys.TERMINATED)][:, 19] = True
     for batch, matters in [(cut, True), (ended, False)]:
         before = dict(loss(batch))

@@ -38,6 +38,13 @@ VARIANTS += [
     ("immac-tarmac", {"receiver.mix": "scores", "gate.rate": 0.3, "novelty.bonus": 0.1}),
     ("commnet", {"message.rounds": 3, "message.source": "observation", "model.embedding": 8}),
 ]
+LINKED = [
+    ("gin", {"channel.loss": 0.3, "channel.burst": 2, "channel.delay": 1, "gate.rate": 0.5}),
+    ("gin", {"gin.reports": "gaussian", "gin.rule": "spherical", "defence.reliability": True}),
+    ("ic3net", {"learner": "qmix", "channel.budget": 1, "channel.noise": 0.1, "channel.range": 2}),
+    ("immac-tarmac", {"liars.count": 1, "defence.clip": 0.9, "defence.average": "median"}),
+    ("commnet", {"liars.count": 1, "liars.kind": "replaying", "defence.alike": True}),
+]
 VARIANTS += [
     ("commnet", {"learner": "vdn", "gate.kind": gate, "receiver.kind": receiver})
     for gate in ("importance", "learned")
@@ -46,8 +53,9 @@ VARIANTS += [
 
 
 @pytest.mark.parametrize(("task", "options"), TASKS)
-@pytest.mark.parametrize(("method", "settings"), VARIANTS, ids=str)
-def test_acting_and_learning_agree(method, settings, task, options):
+@pytest.mark.parametrize(("method", "settings"), VARIANTS + LINKED, ids=str)
+def test_acting_and_learning_agree(method, settings, task, options, monkeypatch):
+    monkeypatch.setattr("commrl.pipelines.policy.policy.SPARSE_BELOW", 0)
     _, env, policy, _ = collected(method, task, settings, options, {"train.envs": 12})
     steps, seen, act = [], {}, policy.act
 
@@ -73,6 +81,16 @@ def test_acting_and_learning_agree(method, settings, task, options):
     for key, value in unrolled.items():
         assert_close(value[needed], acted[key][needed], atol=1e-5, rtol=1e-4)
         assert not value[~needed].any()
+
+    # Leaving out the dead changes nothing for the living, in values or in gradients.
+    monkeypatch.setattr("commrl.pipelines.policy.policy.SPARSE_BELOW", 2)
+    living, results = episodes[keys.ALIVE][..., 0], []
+    for outputs in (unrolled, policy.unroll(episodes, OUTPUTS)):
+        values = [value[living] for value in outputs.values()]
+        weights = [w for w in policy.parameters() if w.requires_grad]
+        total = sum(value.square().mean() for value in values)
+        results.append([values, torch.autograd.grad(total, weights, materialize_grads=True)])
+    assert_close(*results, atol=1e-5, rtol=1e-4)
 
 
 @pytest.mark.parametrize(("method", "settings"), VARIANTS, ids=str)

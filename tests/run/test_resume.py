@@ -24,6 +24,16 @@ CASES = [
     ("immac", "predator-prey/medium", {"learner": "vdn", "gate.kind": "learned", "frames": 1500}),
     ("gin", "traffic-junction/easy", {"frames": 900}),
     ("gin", "beacon", {"preset": "paper", "frames": 300}),
+    (
+        "gin",
+        "beacon",
+        {"liars.count": 1, "defence.reliability": True, "defence.warmup": 1, "frames": 400},
+    ),
+    (
+        "commnet",
+        "beacon",
+        {"channel.bits": 2, "channel.budget": 2, "channel.loss": 0.2, "frames": 400},
+    ),
     # Large enough for the oneDNN product.
     ("gin", "predator-prey/easy", {"model.width": 128, "train.envs": 64, "frames": 4000}),
     (

@@ -1,0 +1,76 @@
+"""What a receiver does to its packets before its aggregator reads them.
+
+A defence reads only what was delivered to that receiver, and rewrites it, so it serves any
+aggregator and can be added to a trained team.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from commrl.components.packets import ARRIVED, OWN, Layout, is_own
+from commrl.components.part import Part
+from commrl.core import keys
+
+
+class ClipImportance(Part):
+    """Cap each received score at this `quantile` of recent honest ones."""
+
+    scores: Tensor
+    ceiling: Tensor
+
+    def __init__(self, layout: Layout, quantile: float) -> None:
+        super().__init__([ARRIVED, OWN], [ARRIVED])
+        self.quantile = quantile
+        self.register_buffer("scores", layout.scores(), persistent=False)
+        self.register_buffer("ceiling", torch.zeros(layout.size))
+
+    def compute(self, arrived: Tensor, own: Tensor) -> Tensor:
+        # Zeros stand for what did not arrive, and stay zeros under a negative ceiling.
+        return self.ceiling.where(self.scores & (arrived > self.ceiling) & (arrived != 0), arrived)
+
+    def adapt(self, arrived: Tensor, own: Tensor) -> None:
+        self.ceiling[self.scores] = own[:, self.scores].quantile(self.quantile, 0)
+
+
+class Weigh(Part):
+    """Apply `trust`: move each packet towards a neutral one, and drop it at no trust.
+
+    The `neutral` value is ½ for GIN's reports. With None it is the trust-weighted mean of the
+    packets, which turns a mean into that weighted mean.
+    """
+
+    def __init__(self, neutral: float | None) -> None:
+        super().__init__([ARRIVED, keys.DELIVERED, keys.TRUST], [ARRIVED, keys.DELIVERED])
+        self.neutral = neutral
+
+    def compute(self, arrived: Tensor, delivered: Tensor, trust: Tensor) -> tuple[Tensor, Tensor]:
+        weight, kept = (trust * delivered).unsqueeze(-1), trust > 0
+        neutral: float | Tensor | None = self.neutral
+        if neutral is None:
+            total = weight.sum(-2, keepdim=True).clamp(min=1e-6)
+            neutral = (weight * arrived).sum(-2, keepdim=True) / total
+        doubt = ((1 - trust) * delivered).unsqueeze(-1)
+        return (arrived + doubt * (neutral - arrived)) * kept.unsqueeze(-1), delivered & kept
+
+
+class TrimmedMean(Part):
+    """Replace every packet by the mean that leaves out each value's `trim` highest and lowest.
+
+    It never leaves out the middle, and with None it is the median.
+    """
+
+    def __init__(self, trim: int | None, include_own: bool = True) -> None:
+        super().__init__([ARRIVED, keys.DELIVERED], [ARRIVED])
+        self.trim, self.include_own = trim, include_own
+
+    def compute(self, arrived: Tensor, delivered: Tensor) -> Tensor:
+        heard = delivered if self.include_own else delivered & ~is_own(delivered)
+        heard = heard.unsqueeze(-1)
+        count = heard.sum(-2, keepdim=True)
+        cut = ((count - 1) // 2).clamp(0, self.trim)
+        rank = torch.arange(heard.shape[-2], device=heard.device).unsqueeze(-1)
+        ordered = arrived.where(heard, math.inf).sort(-2).values
+        middle = ordered.where((rank >= cut) & (rank < count - cut), 0).sum(-2, keepdim=True)
+        return (middle / (count - 2 * cut).clamp(min=1)).where(heard, arrived)

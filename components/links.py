@@ -1,0 +1,146 @@
+"""Which packets get through. A link's mask is [*B, N, N], receiver by sender, True where up."""
+
+import math
+import re
+
+import torch
+from torch import Tensor
+
+from commrl.components.packets import BID
+from commrl.components.part import Chain, Part
+from commrl.core import keys
+from commrl.core.errors import InputError
+
+NOT_LOST = ("channel", "not_lost")
+IN_RANGE = ("channel", "in_range")
+WIRED = ("channel", "wired")
+LINK_STATE = (keys.AGENTS, "link_state")  # [*B, N, N]: 0 not yet used, 1 up, -1 down
+DENIED = (keys.AGENTS, "denied")
+
+SHAPES = ("full", "ring", "line", "star")
+_EDGE = re.compile(r"(\d{1,9})([->])(\d{1,9})", re.ASCII)
+
+
+class PacketLoss(Part):
+    """Lose a share `loss` of each link's packets, independently."""
+
+    replayed = True
+
+    def __init__(self, loss: float) -> None:
+        super().__init__([keys.ALIVE], [NOT_LOST])
+        self.loss = loss
+
+    def compute(self, alive: Tensor) -> Tensor:
+        return torch.rand(*alive.shape[:-1], alive.shape[-2], device=alive.device) >= self.loss
+
+
+class BurstLoss(Part):
+    """Lose the same share in runs that last `burst` exchanges on average (Gilbert's model)."""
+
+    replayed = True
+
+    def __init__(self, loss: float, burst: float, agents: int) -> None:
+        super().__init__([LINK_STATE], [NOT_LOST, LINK_STATE], {LINK_STATE: agents})
+        self.loss = loss
+        self.stays_down, self.goes_down = 1 - 1 / burst, loss / (1 - loss) / burst
+
+    def compute(self, state: Tensor) -> tuple[Tensor, Tensor]:
+        chance = torch.where(state < 0, self.stays_down, self.goes_down).where(
+            state != 0, self.loss
+        )
+        up = torch.rand_like(state) >= chance
+        return up, 2.0 * up - 1
+
+
+class Range(Part):
+    """Link agents that are at most `distance` apart, in a straight line."""
+
+    def __init__(self, distance: float) -> None:
+        super().__init__([keys.POSITION], [IN_RANGE])
+        self.distance = distance
+
+    def compute(self, position: Tensor) -> Tensor:
+        apart = (position.unsqueeze(-2) - position.unsqueeze(-3)).square().sum(-1)
+        return apart <= self.distance * self.distance
+
+
+class Wiring(Part):
+    """Link agents as `adjacency` [N, N] says, receiver by sender."""
+
+    adjacency: Tensor
+
+    def __init__(self, adjacency: Tensor) -> None:
+        super().__init__([keys.ALIVE], [WIRED])
+        self.register_buffer("adjacency", adjacency, persistent=False)
+
+    def compute(self, alive: Tensor) -> Tensor:
+        return self.adjacency.expand(*alive.shape[:-2], -1, -1)
+
+
+def adjacency(graph: str, agents: int) -> Tensor:
+    """Read one of `SHAPES`, or edges such as `0-1 1>2`: both ways, and from 1 to 2."""
+    index = torch.arange(agents)
+    gap = (index - index[:, None]).abs()
+    shapes = (gap >= 0, (gap == 1) | (gap == agents - 1), gap == 1, index * index[:, None] == 0)
+    if graph in SHAPES:
+        return shapes[SHAPES.index(graph)]
+    linked = torch.zeros(agents, agents, dtype=torch.bool)
+    for edge in re.sub(r"\s*([->])\s*", r"\1", graph).replace(",", " ").split() or [graph]:
+        if not (match := _EDGE.fullmatch(edge)):
+            raise InputError(
+                f"channel.graph must be {', '.join(SHAPES)}, or edges such as '0-1 1>2'; "
+                f"cannot read {edge!r}"
+            )
+        sender, receiver = int(match[1]), int(match[3])
+        if max(sender, receiver) >= agents:
+            raise InputError(f"channel.graph has {edge}, but the agents are 0 to {agents - 1}")
+        linked[receiver, sender] = True
+        linked[sender, receiver] |= match[2] == "-"
+    return linked
+
+
+class Arbiter(Part):
+    """Of those who ask to speak, deny all but the `senders` highest bids. Ties go by lot."""
+
+    replayed = True
+
+    def __init__(self, senders: int) -> None:
+        super().__init__([keys.SENT, keys.ALIVE, BID], [DENIED])
+        self.senders = senders
+
+    def compute(self, sent: Tensor, alive: Tensor, bid: Tensor) -> Tensor:
+        asks = sent.bool() & alive
+        claim = bid.where(asks, -math.inf)
+        lots = torch.rand_like(claim).argsort(-2)
+        order = claim.gather(-2, lots).argsort(dim=-2, descending=True, stable=True)
+        return asks.scatter(-2, lots.gather(-2, order[..., : self.senders, :]), False)
+
+
+class BidCost(Part):
+    """Everyone who asks to speak pays for a bid, granted or not."""
+
+    def __init__(self, bits: int) -> None:
+        super().__init__([keys.SENT, keys.ALIVE], [keys.BITS])
+        self.bits = bits
+
+    def compute(self, sent: Tensor, alive: Tensor) -> Tensor:
+        return (sent.bool() & alive) * float(self.bits)
+
+
+class Silence(Part):
+    """Close the gates of the denied."""
+
+    replayed = False
+
+    def __init__(self) -> None:
+        super().__init__([keys.SENT, DENIED], [keys.SENT])
+
+    def compute(self, sent: Tensor, denied: Tensor) -> Tensor:
+        return sent * ~denied
+
+
+class Budget(Chain):
+    """At most `senders` speak in an exchange, chosen by bids of `bid_bits` each."""
+
+    def __init__(self, senders: int, bid_bits: int) -> None:
+        super().__init__(BidCost(bid_bits), Arbiter(senders), Silence())

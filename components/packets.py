@@ -1,0 +1,102 @@
+"""A channel that is not perfect works on packets: all that an agent sends, as one vector.
+
+Faults change `PACKET` and `ON_AIR` on their way. `OWN` and `OWN_OPEN` keep what the agent itself
+meant to send, which is what it hears from itself.
+"""
+
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from commrl.components.channel import ON_AIR
+from commrl.components.part import Part
+from commrl.core import keys
+from commrl.core.keys import Key
+
+OWN = (keys.AGENTS, "own_packet")  # [*B, N, P]
+OWN_OPEN = (keys.AGENTS, "own_on_air")  # [*B, N, 1]
+PACKET = (keys.AGENTS, "packet")  # [*B, N, P]
+BID = (keys.AGENTS, "bid")  # [*B, N, 1], the importance claimed when asking to speak
+REACH = ("channel", "reach")  # [*B, R, N], `delivered` with a straight-through gate's gradient
+ARRIVED = keys.received(PACKET)  # [*B, R, N, P]
+
+
+class Layout:
+    """Where each key of the payload lies in a packet."""
+
+    def __init__(self, widths: Mapping[Key, int]) -> None:
+        self.widths, self.size = dict(widths), sum(widths.values())
+        ends = zip(widths, accumulate(widths.values()), strict=True)
+        self.columns = {key: slice(end - widths[key], end) for key, end in ends}
+
+    def scores(self) -> Tensor:
+        """[P], True where a value is a claim of importance."""
+        claims = [key in (keys.IMPORTANCE, keys.SALIENCE) for key in self.widths]
+        return torch.tensor(claims).repeat_interleave(torch.tensor(list(self.widths.values())))
+
+
+def is_own(per_link: Tensor) -> Tensor:
+    """[R, N] for a tensor [*B, R, N]: True where the sender is the receiver.
+
+    An exported agent is one receiver, and has itself as sender 0.
+    """
+    return torch.eye(*per_link.shape[-2:], device=per_link.device) > 0
+
+
+class Pack(Part):
+    """Join the payload into one vector."""
+
+    def __init__(self, layout: Layout) -> None:
+        super().__init__(list(layout.widths), [OWN, PACKET])
+
+    def compute(self, *payload: Tensor) -> tuple[Tensor, Tensor]:
+        packet = torch.cat(payload, -1) if len(payload) > 1 else payload[0]
+        return packet, packet
+
+
+class Unpack(Part):
+    """Split packets into the payload's keys: as received, or with `reads=PACKET` as sent."""
+
+    def __init__(self, layout: Layout, only: Sequence[Key] = (), reads: Key = ARRIVED) -> None:
+        wanted = only or list(layout.widths)
+        super().__init__([reads], list(map(keys.received, wanted)) if reads == ARRIVED else wanted)
+        self.columns = [layout.columns[key] for key in wanted]
+
+    def compute(self, packet: Tensor) -> tuple[Tensor, ...]:
+        return tuple(packet[..., columns] for columns in self.columns)
+
+
+class Reach(Part):
+    """Who gets whom: living senders, over the `links` [*B, N, N] that are all up.
+
+    With `to_self`, an agent hears itself whenever its own gate is open.
+    """
+
+    def __init__(self, links: Sequence[Key], to_self: bool) -> None:
+        super().__init__([ON_AIR, OWN_OPEN, keys.ALIVE, *links], [REACH, keys.DELIVERED])
+        self.to_self = to_self
+
+    def compute(self, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+        on_air, own_open, alive, *links = inputs
+        reach = (on_air * alive).mT
+        for up in links:
+            reach = reach * up
+        if self.to_self:
+            reach = torch.where(is_own(alive * alive.mT), own_open.mT, reach)
+        return reach, reach.bool()
+
+
+class Deliver(Part):
+    """Each receiver's packets, as zeros where none arrived."""
+
+    def __init__(self, to_self: bool) -> None:
+        super().__init__([PACKET, OWN, REACH], [ARRIVED])
+        self.to_self = to_self
+
+    def compute(self, packet: Tensor, own: Tensor, reach: Tensor) -> Tensor:
+        packet = packet.unsqueeze(-3)
+        if self.to_self:
+            packet = own.unsqueeze(-3).where(is_own(reach).unsqueeze(-1), packet)
+        return packet * reach.unsqueeze(-1)

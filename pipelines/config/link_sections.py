@@ -1,0 +1,72 @@
+"""The settings of what lies between a gate and its receivers. All can change in evaluation."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from commrl.core.errors import InputError
+from commrl.core.settings import Settings, setting
+
+NAMES = ("channel", "liars", "defence")
+
+LiarKind = Literal[
+    "muted", "stuck", "random", "replaying", "inverted", "inflating", "gradient", "learned"
+]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Channel(Settings):
+    loss: float = setting(0.0, "share of packets lost on each link", 0, 1)
+    burst: float | None = setting(None, "mean run of lost packets; none: independent", 1, 1e6)
+    delay: int = setting(0, "steps that a packet takes", 0, 256)
+    noise: float = setting(0.0, "deviation of Gaussian noise on each value", 0, 1e6)
+    range: float | None = setting(None, "farthest receiver, in the task's units", 0, 1e18)
+    graph: str = setting("full", "who can hear whom: full, ring, line, star, or edges: '0-1 1>2'")
+    bits: int | None = setting(None, "bits per value; none: float32", 1, 16)
+    budget: int | None = setting(None, "most senders in an exchange, by importance", 0, 10**6)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.burst is not None and self.loss > self.burst / (1 + self.burst):
+            raise InputError(
+                f"runs of channel.burst {self.burst:g} can lose at most "
+                f"{self.burst / (1 + self.burst):.3g} of the packets, not {self.loss:g}"
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Liars(Settings):
+    count: int = setting(0, "how many of the last agents lie", 0, 1024)
+    kind: LiarKind = setting("learned", "how they lie")
+    collude: bool = setting(False, "all send the same lie")
+    inflate: bool = setting(False, "also claim top importance")
+    lag: int = setting(4, "age in steps of a replaying liar's packets", 1, 256)
+    strength: float = setting(1.0, "a gradient liar's step, as a share of a value's range", 0, 1)
+    goal: Literal["harm", "own"] = setting(
+        "harm", "a learned liar's reward: minus the honest agents', or its own"
+    )
+    lr: float = setting(3e-3, "a learned liar's learning rate", 0, 1)
+    stealth: float | None = setting(
+        1.0, "against defence.reliability, a learned liar keeps within this many tolerances", 0, 100
+    )
+    frozen_team: bool = setting(False, "only the liars learn; set by `commrl attack`")
+
+    @property
+    def learn(self) -> bool:
+        return self.count > 0 and self.kind == "learned"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Defence(Settings):
+    reliability: bool = setting(False, "distrust senders who keep disagreeing with the rest")
+    alike: bool = setting(False, "senders who keep saying the same share one vote")
+    rate: float = setting(0.005, "how fast a sender's record moves, per exchange", 1e-6, 1)
+    tolerance: float = setting(0.25, "disagreement allowed, as a share of one's own", 1e-3, 100)
+    warmup: int = setting(8, "episodes that fill the records before an evaluation", 0, 10_000)
+    score: Literal["distance", "rule"] = setting("distance", "how disagreement is scored")
+    average: Literal["mean", "median", "trimmed"] = setting("mean", "what stands for the packets")
+    trim: int = setting(1, "values that a trimmed mean leaves out at each end", 1, 512)
+    clip: float | None = setting(None, "cap importance at this quantile of honest scores", 0, 1)
+
+    @property
+    def active(self) -> bool:
+        return self.reliability or self.alike or self.average != "mean" or self.clip is not None

@@ -1,0 +1,202 @@
+"""The channel, liars and defences that a run's settings ask for, around any method's parts."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+import torch
+from tensordict.nn import TensorDictModuleBase as Module
+from torch import Tensor
+
+from commrl.components import (
+    Chain,
+    Copy,
+    Part,
+    RNDScorer,
+    defences,
+    distortion,
+    liars,
+    links,
+    trust,
+)
+from commrl.components.channel import BITS_PER_VALUE, ON_AIR, Link, Meter
+from commrl.components.gates import Allowance
+from commrl.components.packets import BID, OWN_OPEN, PACKET, Deliver, Layout, Pack, Reach, Unpack
+from commrl.core import keys
+from commrl.core.errors import InputError
+from commrl.core.keys import Key
+from commrl.envs import TaskEnv
+from commrl.pipelines.config import Config, link_sections, names
+from commrl.pipelines.policy.parts import Parts
+from commrl.pipelines.policy.policy import Policy
+from commrl.pipelines.policy.probing import ProbingPolicy
+
+MAX_AGENTS_FOR_ALIKE = 64  # each receiver keeps a record of every pair of senders
+# Marks the stages' weights in a checkpoint. A stage's name also holds what its weights depend on.
+_STAGE = "stage_"
+
+Stages = Iterator[tuple[str, Module]]
+
+
+def connect(parts: Parts, config: Config, env: TaskEnv) -> Policy:
+    """The policy of `parts` over the run's link. A perfect one adds nothing to `parts.policy()`."""
+    count = config.liars.count
+    if count >= env.n_agents:
+        raise InputError(f"liars.count must be below the {env.n_agents} agents, got {count}")
+    roster = [liars.Roster(count)] if count else []
+    perfect = config.channel == link_sections.Channel() and not (
+        count or config.defence.active or config.value_bits or config.gate.bits is not None
+    )
+    if perfect or parts.receiver is None:
+        return parts.policy(*roster)
+    if parts.channel is not None:
+        raise InputError("this recipe has its own channel, which takes no link settings")
+    allowance = Allowance(0, env.n_agents)
+    if config.gate.bits is not None:
+        parts = replace(parts, gate=Chain(allowance, parts.gate))
+    builder = _Builder(parts, config, env)
+    allowance.messages = (config.gate.bits or 0) / (
+        builder.layout.size * builder.bits * parts.rounds
+    )
+    parts = replace(parts, channel=Chain({_STAGE + name: s for name, s in builder.stages()}))
+    return parts.policy(*roster, kind=ProbingPolicy if builder.probes else Policy)
+
+
+def fitted_weights(
+    policy: Policy, saved: Mapping[str, Tensor]
+) -> tuple[dict[str, Tensor], list[Module]]:
+    """`saved` for a policy whose link may differ, and the link's parts that it does not cover."""
+    new = {k: v for k, v in policy.state_dict().items() if f".{_STAGE}" in k}
+    team = {k: v for k, v in saved.items() if f".{_STAGE}" not in k}
+    missing = [name for name in new if name not in saved]
+    added = [
+        part
+        for path, part in policy.named_modules()
+        if isinstance(part, Part) and any(name.startswith(f"{path}.") for name in missing)
+    ]
+    return team | {name: saved.get(name, value) for name, value in new.items()}, added
+
+
+class _Builder:
+    def __init__(self, parts: Parts, config: Config, env: TaskEnv) -> None:
+        self.config, self.agents, self.rounds = config, env.n_agents, parts.rounds
+        self.obs_size = env.obs_size
+        self.widths = _widths(parts.policy(), env)
+        self.layout = Layout({key: self.widths[key] for key in parts.payload()})
+        self.bits = config.value_bits or BITS_PER_VALUE
+        self.reports = config.method in names.SYNCHRONY_METHODS
+        self.bounds = (0.0, 1.0) if self.reports else None
+        self.include_own = getattr(parts.receiver, "include_own", True)
+        self.bids = config.channel.budget is not None
+        self.probes = config.liars.count > 0 and config.liars.kind == "gradient"
+
+    def stages(self) -> Stages:
+        yield "pack", Pack(self.layout)
+        yield "own_gate", Link().remap({ON_AIR: OWN_OPEN})
+        if self.bids and keys.IMPORTANCE not in self.widths:
+            novelty = self.config.novelty
+            yield (
+                "scorer",
+                RNDScorer(self.obs_size, novelty.width, novelty.lr, novelty.weight_decay),
+            )
+        if self.bids:
+            yield "bid", Copy(keys.IMPORTANCE, BID)
+        if self.config.liars.count:
+            yield from self._lying()
+        yield from self._sending()
+        yield from self._travelling()
+        yield from self._defending()
+        yield "unpack", Unpack(self.layout)
+
+    def _lying(self) -> Stages:
+        chosen, count = self.config.liars, self.config.liars.count
+        yield "forced_gate", liars.ForceGate(count, opened=chosen.kind != "muted")
+        if chosen.kind not in ("muted", "inflating"):
+            name = f"learned_liar_{count}_{chosen.collude}" if chosen.learn else "liar"
+            yield name, self._liar()
+            yield "forge", liars.Forge(count, chosen.collude)
+        if chosen.inflate or chosen.kind == "inflating":
+            yield "inflate", liars.Inflate(count, self.layout)
+            if self.bids:
+                yield "inflate_bid", liars.Inflate(count)
+
+    def _liar(self) -> Module:
+        chosen = self.config.liars
+        common = (chosen.count, self.layout, self.bounds)
+        match chosen.kind:
+            case "random":
+                return liars.RandomLiar(*common)
+            case "inverted":
+                return liars.InvertingLiar(*common)
+            case "gradient":
+                return liars.GradientLiar(*common, chosen.strength)
+            case "learned":
+                return liars.LearnedLiar(*common, self.widths.get(keys.HIDDEN, 0), chosen.collude)
+        lag = chosen.lag * self.rounds if chosen.kind == "replaying" else None
+        return liars.ReplayingLiar(chosen.count, self.layout, lag)
+
+    def _sending(self) -> Stages:
+        budget, bits = self.config.channel.budget, self.config.value_bits
+        if self.bids and bits:
+            rounding = distortion.Quantiser(bits, 1, key=BID, honest=keys.IMPORTANCE)
+            yield f"bid_quantiser_{bits}", rounding
+        if budget is not None:
+            yield "budget", links.Budget(budget, self.bits)
+        if bits:
+            fixed = self.bounds if self.config.gin.reports == "discrete" else None
+            yield f"quantiser_{bits}", distortion.Quantiser(bits, self.layout.size, fixed)
+        yield "gate", Link()
+        yield "meter", Meter([PACKET], self.bits)
+        if self.reports:  # synchrony scores what was really sent
+            yield "as_sent", Unpack(self.layout, [keys.MESSAGE], reads=PACKET)
+
+    def _travelling(self) -> Stages:
+        channel, size = self.config.channel, self.layout.size
+        if channel.noise:
+            yield "noise", distortion.Noise(channel.noise, size)
+        if exchanges := channel.delay * self.rounds:
+            yield "delay", distortion.Delay(PACKET, size, exchanges)
+            yield "delayed_gate", distortion.Delay(ON_AIR, 1, exchanges)
+        masks: dict[str, Module] = {}
+        if channel.loss and channel.burst:
+            masks["loss"] = links.BurstLoss(channel.loss, channel.burst, self.agents)
+        elif channel.loss:
+            masks["loss"] = links.PacketLoss(channel.loss)
+        if channel.range is not None:
+            masks["range"] = links.Range(channel.range)
+        if channel.graph != "full":
+            masks["graph"] = links.Wiring(links.adjacency(channel.graph, self.agents))
+        yield from masks.items()
+        # Where nothing reads an agent's own packet, a broadcast can stay linear in the agents.
+        to_self = self.include_own or self.config.defence.active
+        yield "reach", Reach([mask.out_keys[0] for mask in masks.values()], to_self)
+        yield "deliver", Deliver(to_self)
+
+    def _defending(self) -> Stages:
+        chosen, layout = self.config.defence, self.layout
+        message = layout.columns.get(keys.MESSAGE, slice(None))
+        if chosen.clip is not None and layout.scores().any():
+            name = f"clip_{chosen.clip}".replace(".", "_")
+            yield name, defences.ClipImportance(layout, chosen.clip)
+        if chosen.alike or chosen.reliability:
+            yield "trust", trust.FullTrust()
+        if chosen.alike:
+            if self.agents > MAX_AGENTS_FOR_ALIKE:
+                raise InputError(f"defence.alike allows at most {MAX_AGENTS_FOR_ALIKE} agents")
+            yield "alike", trust.AlikeDiscount(self.agents, message, chosen.rate)
+        if chosen.reliability:
+            rule = self.config.gin.rule if chosen.score == "rule" else None
+            judging = trust.Reliability(self.agents, message, rule, chosen.rate, chosen.tolerance)
+            yield "reliability", judging
+        if chosen.alike or chosen.reliability:
+            yield "weigh", defences.Weigh(0.5 if self.reports else None)
+        if chosen.average != "mean":
+            trim = chosen.trim if chosen.average == "trimmed" else None
+            yield "average", defences.TrimmedMean(trim, self.include_own)
+
+
+def _widths(policy: Policy, env: TaskEnv) -> dict[Key, int]:
+    """The width of all that the policy writes, from one step on a blank observation."""
+    with torch.no_grad(), torch.random.fork_rng([]):
+        step = policy.to(env.device)(env.observation_spec[:1].zero())
+    written = {key: step.get(key, step.get(keys.after(key), None)) for key in policy.graph.written}
+    return {key: value.shape[-1] for key, value in written.items()}

@@ -1,0 +1,45 @@
+"""Acting with a fast-gradient-sign liar, which tries out each step before it speaks."""
+
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModuleBase
+from torch import Tensor
+
+from commrl.components.heads import ILLEGAL
+from commrl.components.liars import GradientLiar
+from commrl.core import keys
+from commrl.core.keys import Key
+from commrl.pipelines.policy.graph import Node
+from commrl.pipelines.policy.policy import Policy, State
+
+
+class ProbingPolicy(Policy):
+    """The liar knows all weights, inputs and draws, and works against victims' best actions."""
+
+    def __init__(self, *modules: TensorDictModuleBase) -> None:
+        super().__init__(*modules)
+        self._head = keys.LOGITS if self.writes(keys.LOGITS) else keys.ACTION_VALUE
+        self._trial = self.graph.sources([self._head], replay=False, across_steps=False)
+
+    def _step(self, nodes: list[Node], tensordict: TensorDictBase, state: State) -> dict[Key, Any]:
+        liar = next(n.module for n in self.graph.nodes if isinstance(n.module, GradientLiar))
+        alive = tensordict[keys.ALIVE]
+        probes: list[Tensor] = []
+        devices = [] if alive.is_cpu else [alive.device]
+        with torch.random.fork_rng(devices), torch.inference_mode(False), torch.enable_grad():
+            liar.probes = probes
+            # Autograd refuses tensors that were made in inference mode.
+            copies = tensordict.clone(), {key: value.clone() for key, value in state.items()}
+            scores = super()._step(self._trial, *copies)[self._head]
+            harm = (_regret(scores) * alive.clone())[..., : -liar.count, :].sum()
+            gradients = torch.autograd.grad(harm, probes, materialize_grads=True)
+        liar.probes, liar.signs = None, [gradient.sign() for gradient in gradients]
+        return super()._step(nodes, tensordict, state)
+
+
+def _regret(scores: Tensor) -> Tensor:
+    """How far the other actions stand above the best one, [*B, N, 1]."""
+    best, index = scores.max(-1, keepdim=True)
+    return scores.scatter(-1, index, ILLEGAL).logsumexp(-1, keepdim=True) - best

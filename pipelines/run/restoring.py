@@ -1,0 +1,58 @@
+"""A trained team's weights in a policy whose link may differ from the one that it learned on."""
+
+from collections.abc import Collection
+from typing import Any
+
+from tensordict import TensorDictBase
+from torch import nn
+from torch.optim import AdamW
+
+from commrl.core import keys
+from commrl.pipelines.config import Config
+from commrl.pipelines.learning.collector import Lasting
+from commrl.pipelines.learning.episodes import minibatches
+from commrl.pipelines.learning.returns import masked_mean
+from commrl.pipelines.policy import Policy
+from commrl.pipelines.policy.link import fitted_weights
+from commrl.pipelines.policy.policy import acting_mask
+from commrl.pipelines.run import checkpoints, seeding
+from commrl.pipelines.run.evaluation import play_apart
+from commrl.pipelines.run.folder import RunFolder
+
+CALIBRATION_PASSES, CALIBRATION_EPISODES = 3, 64
+FITTING_EPOCHS = 12
+
+
+def restore(policy: Policy, config: Config, folder: RunFolder) -> list[nn.Module]:
+    """Load the folder's weights, fit the link's new modules to the team, and return those."""
+    weights, added = fitted_weights(policy, folder.read_checkpoint(["policy"])["policy"])
+    checkpoints.load(policy, {"policy": weights}, "policy")
+    if added:
+        _calibrate(policy, config, added)
+    return added
+
+
+def _calibrate(policy: Policy, config: Config, modules: Collection[nn.Module]) -> None:
+    """Set the ranges of modules that were added to a trained policy, and nothing else."""
+    # What they are fitted to depends in turn on what they do, so it takes a few passes.
+    for index in range(CALIBRATION_PASSES):
+        stream = (config.seed, seeding.CALIBRATION, index)
+        episodes = play_apart(policy, config, CALIBRATION_EPISODES, stream, Lasting())
+        with seeding.borrowed_generators():
+            seeding.seed_globally(seeding.derive(*stream))
+            for module in modules:
+                if hasattr(module, "optimizer_options"):
+                    _fit(policy, module, episodes)
+            policy.adapt(episodes, only=modules)
+
+
+def _fit(policy: Policy, module: Any, episodes: TensorDictBase) -> None:
+    """Train a module that has an objective of its own, such as a budget's scorer."""
+    weights = [weight for weight in module.parameters() if weight.requires_grad]
+    optimizer = AdamW(weights, **module.optimizer_options)
+    for _ in range(FITTING_EPOCHS):
+        for batch in minibatches(episodes, 8):
+            loss = policy.unroll(batch, [keys.AUX_LOSS])[keys.AUX_LOSS]
+            masked_mean(loss, acting_mask(batch)).backward(inputs=weights)
+            optimizer.step()
+            optimizer.zero_grad()
