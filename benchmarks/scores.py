@@ -32,6 +32,16 @@ GROUPS = {
         for task in ("predator-prey/easy", "traffic-junction/easy")
         for method in ("commnet", "silent")
     ],
+    "large": [
+        f"{method} {task}"
+        for task, talking in {
+            "predator-prey/medium": "commnet",
+            "predator-prey/hard": "commnet",
+            "traffic-junction/medium": "commnet",
+            "traffic-junction/hard": "tarmac",
+        }.items()
+        for method in (talking, "silent")
+    ],
     "spread": ["immac spread", "silent spread"],
     "immac": [
         f"immac beacon {change}"

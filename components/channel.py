@@ -34,15 +34,19 @@ class Carrier(Part):
 
 
 class Meter(Part):
-    """Count each agent's bits from the width of what it really sends. A broadcast counts once."""
+    """Count each agent's bits: those of the floats that it sends, or a coded packet's `bits`.
 
-    def __init__(self, payload: Sequence[Key], bits: int = BITS_PER_VALUE) -> None:
+    A broadcast counts once.
+    """
+
+    def __init__(self, payload: Sequence[Key], bits: int | None = None) -> None:
         super().__init__([ON_AIR, *payload], [keys.BITS, keys.SEND_RATE])
         self.bits = bits
 
     def compute(self, on_air: Tensor, *payload: Tensor) -> tuple[Tensor, Tensor]:
         on_air = on_air.detach()
-        return on_air * (self.bits * sum(value.shape[-1] for value in payload)), on_air
+        bits = self.bits or BITS_PER_VALUE * sum(value.shape[-1] for value in payload)
+        return on_air * bits, on_air
 
 
 class BroadcastChannel(Chain):

@@ -100,7 +100,8 @@ class RateGate(Rated):
         chance = uniform < self.rate_now(allowed)
         if self.rate in (0, 1):
             return chance
-        return (importance + self.dither * uniform >= self.threshold).where(self.dither > 0, chance)
+        important, ready = importance + self.dither * uniform >= self.threshold, self.dither > 0
+        return (important & ready) | (chance & ~ready)  # onnxruntime has no `where` for booleans
 
     def adapt(self, importance: Tensor, *allowed: Tensor) -> None:
         scores = importance.flatten().float()

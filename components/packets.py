@@ -50,6 +50,7 @@ class Pack(Part):
 
     def __init__(self, layout: Layout) -> None:
         super().__init__(list(layout.widths), [OWN, PACKET])
+        self.layout = layout
 
     def compute(self, *payload: Tensor) -> tuple[Tensor, Tensor]:
         packet = torch.cat(payload, -1) if len(payload) > 1 else payload[0]

@@ -9,19 +9,20 @@ import math
 import torch
 from torch import Tensor
 
-from commrl.components.packets import ARRIVED, is_own
+from commrl.components.packets import ARRIVED, OWN, OWN_OPEN, is_own
 from commrl.components.part import Chain, Part
 from commrl.components.scoring import Rule, bernoulli_score
 from commrl.core import keys
 from commrl.core.keys import Key
 
-PENALTY = ("channel", "penalty")  # [*B, R, N]
-SCORED = ("channel", "scored")  # [*B, R, N], True where there is a penalty
-RECORD = (keys.AGENTS, "penalty_record")
-DISTANCE = ("channel", "distance")  # [*B, R, N × N]
+EVIDENCE = ("channel", "evidence")  # [*B, R, N, features]
+SCORED = ("channel", "scored")  # [*B, R, N], True where there is evidence
+RECORD = (keys.AGENTS, "evidence_record")
+DISTANCE = ("channel", "distance")  # [*B, R, N × N, 1]
 COMPARED = ("channel", "compared")
 DISTANCE_RECORD = (keys.AGENTS, "distance_record")
 
+FREQUENCIES, BANDWIDTH = 32, 1.5
 # Two senders begin to share a vote when they are this much closer than the receiver is to anyone.
 ALIKE_BELOW = 0.25
 
@@ -37,79 +38,129 @@ class FullTrust(Part):
 
 
 class RunningMean(Part):
-    """Add `value` [*B, R, width] to `record` where it was `seen`. `recalled` reads it back."""
+    """Add `value` [*B, R, count, width] to `record` where it was `seen`. See `recalled`."""
 
     replayed = lasting = True
 
-    def __init__(self, value: Key, seen: Key, record: Key, width: int, rate: float) -> None:
-        super().__init__([value, seen, record], [record], {record: 2 * width})
+    def __init__(self, value: Key, seen: Key, record: Key, size: int, rate: float) -> None:
+        super().__init__([value, seen, record], [record], {record: size})
         self.rate = rate
 
     def compute(self, value: Tensor, seen: Tensor, record: Tensor) -> Tensor:
-        new = torch.cat([value.detach(), torch.ones_like(value)], -1)
-        return record + self.rate * torch.cat([seen, seen], -1) * (new - record)
+        new = torch.cat([value.detach(), torch.ones_like(value[..., :1])], -1)
+        return record.view_as(new).lerp(new, self.rate * seen.unsqueeze(-1)).flatten(-2)
 
 
-def recalled(record: Tensor) -> tuple[Tensor, Tensor]:
-    """A running mean, and how full its window is, from 0 to 1."""
-    total, filled = record.chunk(2, -1)
-    return total / filled.clamp(min=1e-12), filled
+def recalled(record: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Running means [*B, R, count, width], and how full each one's window is, from 0 to 1."""
+    sums = record.unflatten(-1, (count, -1))
+    return sums[..., :-1] / sums[..., -1:].clamp(min=1e-12), sums[..., -1]
 
 
 class LeaveOneOut(Part):
-    """Each message's penalty against the trusted consensus of the others that arrived.
+    """Base of the parts that set each message against the consensus of the others that arrived."""
 
-    Under a `rule` it is the score lost against that consensus's bits. With None it is the squared
-    distance, which is the log score of a Gaussian and suits any message.
-    """
+    features: int
 
-    def __init__(self, columns: slice, rule: Rule | None) -> None:
-        super().__init__([ARRIVED, keys.DELIVERED, keys.TRUST], [PENALTY, SCORED])
-        self.columns, self.rule = columns, rule
+    def __init__(self, columns: slice) -> None:
+        super().__init__([ARRIVED, keys.DELIVERED, keys.TRUST, OWN, OWN_OPEN], [EVIDENCE, SCORED])
+        self.columns = columns
 
-    def compute(self, arrived: Tensor, delivered: Tensor, trust: Tensor) -> tuple[Tensor, Tensor]:
+    def compute(self, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+        arrived, delivered, trust, *_ = inputs
         message, weight = arrived[..., self.columns], (trust * delivered).unsqueeze(-1)
         others, weighed = weight.sum(-2, keepdim=True) - weight, weight * message
         consensus = (weighed.sum(-2, keepdim=True) - weighed) / others.clamp(min=1e-3)
-        if self.rule is None:
-            penalty = (message - consensus).square()
-        else:
-            chance = message.where(consensus >= 0.5, 1 - message)
-            best = bernoulli_score(self.rule, message.new_ones(()))
-            penalty = best - bernoulli_score(self.rule, chance)
-        return penalty.mean(-1), delivered & (others.squeeze(-1) > 1e-3)
+        return self.evidence(message, consensus.where(others > 1e-3, message)), delivered
+
+    def evidence(self, message: Tensor, consensus: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def strangeness(self, mean: Tensor, own: Tensor) -> Tensor:
+        """From mean evidence [*B, R, N, features] and the receiver's own, to [*B, R, N]."""
+        raise NotImplementedError
+
+
+class RuleScore(LeaveOneOut):
+    """The score that a GIN report loses against the others' bits, beyond what one's own loses.
+
+    One number is easy to game: a liar earns credit by agreeing where it does not matter.
+    """
+
+    features = 1
+
+    def __init__(self, columns: slice, rule: Rule) -> None:
+        super().__init__(columns)
+        self.rule = rule
+
+    def evidence(self, message: Tensor, consensus: Tensor) -> Tensor:
+        chance = message.where(consensus >= 0.5, 1 - message)
+        best = bernoulli_score(self.rule, message.new_ones(()))
+        return best - bernoulli_score(self.rule, chance).mean(-1, keepdim=True)
+
+    def strangeness(self, mean: Tensor, own: Tensor) -> Tensor:
+        return (mean / own.clamp(min=1e-6) - 1).clamp(min=0).squeeze(-1)
+
+
+class KernelScore(LeaveOneOut):
+    """How unlike one's own a sender's messages, and their gaps from the others', are distributed.
+
+    This is the divergence of the Gaussian kernel score, from random Fourier features. It grows
+    with any kind of difference, so agreeing well cannot pay for lying, and no majority is needed.
+    """
+
+    features = 2 * FREQUENCIES
+    frequencies: Tensor
+    scale: Tensor
+
+    def __init__(self, columns: slice, width: int) -> None:
+        super().__init__(columns)
+        spread = BANDWIDTH / math.sqrt(2 * width)
+        self.register_buffer("frequencies", spread * torch.randn(2 * width, FREQUENCIES))
+        self.register_buffer("scale", torch.ones(width))
+
+    def adapt(self, *inputs: Tensor) -> None:
+        *_, own, own_open = inputs
+        if len(sent := own[own_open.squeeze(-1) > 0, self.columns]) > 1:
+            deviation = sent.std(0)
+            self.scale.copy_(deviation.clamp(min=0.1 * deviation.mean() + 1e-6))
+
+    def evidence(self, message: Tensor, consensus: Tensor) -> Tensor:
+        both = torch.cat([message / self.scale, (message - consensus) / self.scale], -1)
+        phase = both @ self.frequencies
+        return torch.cat([phase.cos(), phase.sin()], -1)
+
+    def strangeness(self, mean: Tensor, own: Tensor) -> Tensor:
+        return ((mean - own).square().sum(-1) / FREQUENCIES + 1e-12).sqrt()
 
 
 class Judge(Part):
-    """Trust falls from 1 to 0 as a sender's penalty goes from 1 to 2 `tolerance`s off one's own."""
+    """Trust falls from 1 to 0 as a sender's strangeness goes from one `tolerance` to two."""
 
     replayed = True
 
-    def __init__(self, tolerance: float) -> None:
+    def __init__(self, scorer: LeaveOneOut, tolerance: float) -> None:
         super().__init__([keys.TRUST, RECORD], [keys.TRUST])
-        self.tolerance = tolerance
+        self._strangeness, self.tolerance = scorer.strangeness, tolerance
 
     def compute(self, trust: Tensor, record: Tensor) -> Tensor:
-        penalty, filled = recalled(record)
-        own, own_filled = ((x * is_own(trust)).sum(-1, keepdim=True) for x in (penalty, filled))
-        # The root gives a short record the same chance of a false alarm as a long one.
-        gap = excess(penalty, own) * filled.minimum(own_filled).sqrt()
-        return trust * (2 - gap / self.tolerance).clamp(0, 1)
+        mean, filled = recalled(record, trust.shape[-1])
+        own_filled = (filled * is_own(filled)).sum(-1, keepdim=True)
+        # The root gives a short record about the same chance of a false alarm as a long one.
+        return trust * (2 - self.suspicion(mean) * filled.minimum(own_filled).sqrt()).clamp(0, 1)
 
-
-def excess(penalty: Tensor, own: Tensor) -> Tensor:
-    """By what share a sender's mean penalty is above the receiver's own."""
-    return (penalty - own) / own.clamp(min=1e-12)
+    def suspicion(self, mean: Tensor) -> Tensor:
+        """Strangeness in tolerances, from mean evidence [*B, R, N, features]."""
+        own = (mean * is_own(mean[..., 0]).unsqueeze(-1)).sum(-2, keepdim=True)
+        return self._strangeness(mean, own) / self.tolerance
 
 
 class Reliability(Chain):
-    """Lower the trust in senders who keep disagreeing with the rest."""
+    """Lower the trust in senders whose record under `scorer` is unlike the receiver's own."""
 
-    def __init__(
-        self, agents: int, columns: slice, rule: Rule | None, rate: float, tolerance: float
-    ) -> None:
-        remember = RunningMean(PENALTY, SCORED, RECORD, agents, rate)
-        super().__init__(Judge(tolerance), LeaveOneOut(columns, rule), remember)
+    def __init__(self, agents: int, scorer: LeaveOneOut, rate: float, tolerance: float) -> None:
+        remember = RunningMean(EVIDENCE, SCORED, RECORD, agents * (scorer.features + 1), rate)
+        super().__init__(scorer, remember, Judge(scorer, tolerance))
 
 
 class Distances(Part):
@@ -123,7 +174,8 @@ class Distances(Part):
         message = arrived[..., self.columns]
         norm = message.square().sum(-1, keepdim=True)
         distance = (norm + norm.mT - 2 * message @ message.mT).clamp(min=0)
-        return distance.flatten(-2), (delivered.unsqueeze(-1) & delivered.unsqueeze(-2)).flatten(-2)
+        both = delivered.unsqueeze(-1) & delivered.unsqueeze(-2)
+        return distance.flatten(-2).unsqueeze(-1), both.flatten(-2)
 
 
 class ShareVotes(Part):
@@ -136,7 +188,7 @@ class ShareVotes(Part):
 
     def compute(self, trust: Tensor, record: Tensor) -> Tensor:
         agents = trust.shape[-1]
-        distance, filled = (x.unflatten(-1, (agents, agents)) for x in recalled(record))
+        distance, filled = (x.view(*trust.shape, agents) for x in recalled(record, agents**2))
         known = (filled > 0) & ~is_own(distance)
         to_own = distance.where(known & is_own(trust).unsqueeze(-1), math.inf)
         nearest = to_own.flatten(-2).amin(-1)[..., None, None]
@@ -149,5 +201,5 @@ class AlikeDiscount(Chain):
     """Against a lying majority: senders whose messages are suspiciously alike share one vote."""
 
     def __init__(self, agents: int, columns: slice, rate: float) -> None:
-        remember = RunningMean(DISTANCE, COMPARED, DISTANCE_RECORD, agents * agents, rate)
+        remember = RunningMean(DISTANCE, COMPARED, DISTANCE_RECORD, 2 * agents**2, rate)
         super().__init__(ShareVotes(), Distances(columns), remember)

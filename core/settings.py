@@ -2,8 +2,10 @@
 
 import dataclasses
 import functools
+import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from keyword import iskeyword
 from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
@@ -36,6 +38,11 @@ class Settings:
                 object.__setattr__(self, field.name, value)
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class OpenSettings(Settings):
+    """Settings that gain a field for any name that `override` is given."""
+
+
 S = TypeVar("S", bound=Settings)
 
 
@@ -62,6 +69,7 @@ def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def override(settings: S, changes: Mapping[str, Any], prefix: str = "") -> S:
     """Copy `settings` with `changes`, given by dotted name. Text is read as the field's type."""
+    settings = _opened(settings, changes, prefix)
     known = [name for name, _, _ in walk(settings, prefix)]
     for name in changes:
         if name not in known:
@@ -82,6 +90,25 @@ def override(settings: S, changes: Mapping[str, Any], prefix: str = "") -> S:
     return dataclasses.replace(settings, **updates)
 
 
+def _opened(settings: Any, names: Iterable[str], prefix: str) -> Any:
+    values = {field.name: getattr(settings, field.name) for field in dataclasses.fields(settings)}
+    if isinstance(settings, OpenSettings):
+        asked = {name.removeprefix(prefix) for name in names if name.startswith(prefix)}
+        new = sorted(n for n in asked - set(values) if n.isidentifier() and not iskeyword(n))
+        return _extended(type(settings), tuple(new))(**values) if new else settings
+    sections = {name: value for name, value in values.items() if isinstance(value, OpenSettings)}
+    opened = {name: _opened(value, names, f"{prefix}{name}.") for name, value in sections.items()}
+    return dataclasses.replace(settings, **opened) if opened else settings
+
+
+@functools.cache
+def _extended(base: type, names: tuple[str, ...]) -> type:
+    fields = [(name, Any, setting(None, "passed on as it is")) for name in names]
+    return dataclasses.make_dataclass(
+        base.__name__, fields, bases=(base,), frozen=True, kw_only=True
+    )
+
+
 def _hint(settings: Any, field: dataclasses.Field) -> Any:
     return _hints(type(settings))[field.name]
 
@@ -92,6 +119,8 @@ def _choices(hint: Any) -> tuple[str, ...]:
 
 def _checked(field: dataclasses.Field, hint: Any, given: Any, prefix: str = "") -> Any:
     name = prefix + field.name
+    if hint is Any:
+        return _read_any(given) if isinstance(given, str) else given
     if choices := _choices(hint):
         if given not in choices:
             raise unknown_name(name, str(given), choices)
@@ -111,6 +140,13 @@ def _checked(field: dataclasses.Field, hint: Any, given: Any, prefix: str = "") 
             raise InputError(f"{name} must be finite and in [{low:g}, {high:g}], got {given}")
         return float(value) if float in kinds else value
     return value
+
+
+def _read_any(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return _read(text)
 
 
 def _read(text: str) -> Any:

@@ -1,4 +1,4 @@
-"""The built-in tasks, by name."""
+"""Tasks by name."""
 
 from typing import Any
 
@@ -7,6 +7,8 @@ import torch
 from commrl.core.devices import find_device
 from commrl.core.errors import InputError, unknown_name
 from commrl.core.settings import Settings, override
+from commrl.envs.outside import finding
+from commrl.envs.outside.base import OutsideOptions
 from commrl.envs.task_env import TaskEnv
 from commrl.envs.tasks import predator_prey, traffic_junction
 from commrl.envs.tasks.base import Task
@@ -33,6 +35,8 @@ TASKS: dict[str, tuple[type[Task], Settings]] = {
 
 def default_options(name: str) -> Settings:
     """The options that the named task has unless told otherwise."""
+    if finding.is_outside(name):
+        return OutsideOptions()
     if name not in TASKS:
         raise unknown_name("task", name, TASKS)
     return TASKS[name][1]
@@ -56,5 +60,9 @@ def make(
     chosen = override(default_options(name), options)
     if not isinstance(num_envs, int) or not 1 <= num_envs <= MAX_ENVS:
         raise InputError(f"num_envs must be a whole number in [1, {MAX_ENVS}], got {num_envs!r}")
-    task = TASKS[name][0](chosen, find_device(device))
+    task: Task
+    if isinstance(chosen, OutsideOptions):
+        task = finding.build(name, chosen, find_device(device))
+    else:
+        task = TASKS[name][0](chosen, find_device(device))
     return TaskEnv(task, num_envs, seed, compact=compact, positions=positions)

@@ -70,6 +70,7 @@ class TaskEnv(EnvBase):
 
     def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
         mask = None if tensordict is None else tensordict.get("_reset", None)
+        self.task.only(mask)
         self._adopt(self._started(self.batch_size[0], self.world), mask)
         return self._outputs({})
 
@@ -77,8 +78,9 @@ class TaskEnv(EnvBase):
         action = tensordict.get(keys.ACTION)
         self._check(action)
         noise = self.task.draw(len(action), self._generator)
-        changes, reward = self.task.step(self.world, action, noise)
         mask = tensordict.get("_step", None)
+        self.task.only(mask)
+        changes, reward = self.task.step(self.world, action, noise)
         self._adopt(changes | {"step": self.world["step"] + 1}, mask)
         if mask is not None:
             reward = reward * mask.view(-1, 1)
@@ -108,6 +110,8 @@ class TaskEnv(EnvBase):
         shape = (*self.batch_size, self.n_agents)
         terminated = world["terminated"].unsqueeze(-1).clone()
         done = terminated | (world["step"] >= self.horizon).unsqueeze(-1)
+        if "truncated" in world:
+            done = done | world["truncated"].unsqueeze(-1)
         alive, born, left = task.lives(world)
         if self._compact_task:
             index, value = self._compact_task.observe_compact(world)
@@ -116,9 +120,7 @@ class TaskEnv(EnvBase):
             observation = task.observe(world)
         agents = {
             keys.OBSERVATION[1]: observation,
-            keys.ACTION_MASK[1]: torch.ones(
-                *shape, task.n_actions, dtype=torch.bool, device=device
-            ),
+            keys.ACTION_MASK[1]: task.legal(world),
             keys.ALIVE[1]: alive.unsqueeze(-1),
             keys.IS_INIT[1]: born.unsqueeze(-1),
             keys.AGENT_TERMINATED[1]: left.unsqueeze(-1),
@@ -147,7 +149,9 @@ class TaskEnv(EnvBase):
         # One agent's end is an observation: as a done key, TorchRL would reset on it.
         spec = _spec_like(sample.exclude(*ends))
         spec[keys.TEAM] = Categorical(int(self.task.teams.max()) + 1, shape, device=device)
-        spec[keys.STATE] = Bounded(0, self.task.state_high, sample[keys.STATE].shape, device=device)
+        if self.task.bounded_state:
+            high = self.task.state_high
+            spec[keys.STATE] = Bounded(0, high, sample[keys.STATE].shape, device=device)
         self.observation_spec = spec
 
         def per_agent(key: tuple[str, str], leaf: Any) -> Composite:

@@ -9,6 +9,8 @@ from commrl.components.liars import LearnedLiar
 from commrl.core.devices import using_threads
 from commrl.core.errors import InputError
 from commrl.core.settings import flatten, override
+from commrl.envs import TaskEnv
+from commrl.envs.outside.finding import runs_users_code
 from commrl.pipelines import run as services
 from commrl.pipelines.config import Config, link_sections, resolve
 from commrl.pipelines.policy import Policy
@@ -31,17 +33,20 @@ def train(
     recipe: File | None = None,
     quiet: bool = False,
     started: Clocks | None = None,
+    seconds: float | None = None,
 ) -> dict[str, Any]:
     """Train a new run and return its summary, with its `folder`.
 
     `settings` are as in `resolve`: `train("immac", "beacon", {"gate.rate": 0.1, "seed": 3})`.
+    After `seconds`, it saves the run and raises `Interrupted`.
     """
     config = resolve(method, task, *settings)
     if config.liars.frozen_team:
         raise InputError("liars.frozen_team needs a trained team; use `commrl attack DIR`")
     config = override(config, {"train.schedule_frames": config.schedule_frames})
     folder = RunFolder(out) if out is not None else _unused_folder(config)
-    return _run(config, find_recipe(config, recipe), folder, quiet=quiet, started=started)
+    options = {"quiet": quiet, "started": started, "seconds": seconds}
+    return _run(config, find_recipe(config, recipe), folder, **options)
 
 
 def resume(
@@ -51,41 +56,53 @@ def resume(
     device: str | None = None,
     threads: int | None = None,
     recipe: File | None = None,
+    task: str | None = None,
     quiet: bool = False,
     started: Clocks | None = None,
+    seconds: float | None = None,
 ) -> dict[str, Any]:
     """Finish a run, or extend its budget to `frames`; its schedules keep their length."""
     stored = RunFolder(folder)
     changes = _given({"frames": frames, "device": device, "threads": threads})
-    config, found = open_run(stored, recipe, changes)
+    config, found = open_run(stored, recipe, task, changes)
     if frames is not None and stored.checkpoint.exists():
         done = stored.read_checkpoint(["history"])["history"]["frames"]
         if config.frames <= done and config.frames != stored.read_config()[0].frames:
             raise InputError(f"{stored.path} has already run {done:,} frames; ask for more")
-    return _run(config, found, stored, resume=True, quiet=quiet, started=started)
+    return _run(config, found, stored, resume=True, quiet=quiet, started=started, seconds=seconds)
 
 
 def load(
-    folder: File, *settings: Mapping[str, Any], device: str = "cpu", recipe: File | None = None
+    folder: File,
+    *settings: Mapping[str, Any],
+    device: str = "cpu",
+    recipe: File | None = None,
+    task: str | None = None,
 ) -> tuple[Policy, Config]:
     """A run's policy as of its last checkpoint, and its settings.
 
     `settings` may change the sections in `CHANGEABLE`: with shared weights, the team's size too.
     """
     stored = RunFolder(folder)
-    trained, found = open_run(stored, recipe, {"device": device})
+    trained, found = open_run(stored, recipe, task, {"device": device})
     config = changed(trained, *settings)
+    return restored(stored, config, found)[0], config
+
+
+def restored(
+    folder: RunFolder, config: Config, recipe: Recipe, *, packets: bool = False
+) -> tuple[Policy, TaskEnv]:
+    """The folder's team under `config`, and one copy of its task."""
     env = seeding.make_env(config, 1)
     with seeding.borrowed_generators():
         seeding.seed_globally(config.seed)  # for the weights of parts that the link adds
-        policy = connect(found.parts(config, env), config, env).to(env.device)
-    added = restore(policy, config, stored)
-    if any(isinstance(module, LearnedLiar) for module in added):
+        policy = connect(recipe.parts(config, env), config, env, packets=packets).to(env.device)
+    if any(isinstance(module, LearnedLiar) for module in restore(policy, config, folder)):
         raise InputError(
-            f"{stored.path} holds no such learned liar. Train one with `commrl attack`, or choose "
+            f"{folder.path} holds no such learned liar. Train one with `commrl attack`, or choose "
             "another --liars.kind."
         )
-    return policy, config
+    return policy, env
 
 
 def changed(config: Config, *settings: Mapping[str, Any]) -> Config:
@@ -104,9 +121,10 @@ def evaluate(
     seed: int | None = None,
     device: str = "cpu",
     recipe: File | None = None,
+    task: str | None = None,
 ) -> dict[str, float]:
     """Score a run's last checkpoint; by default on the episodes of its own last evaluation."""
-    policy, config = load(folder, *settings, device=device, recipe=recipe)
+    policy, config = load(folder, *settings, device=device, recipe=recipe, task=task)
     asked = override(config, _given({"eval.episodes": episodes, "seed": seed}))
     with using_threads(config.threads):
         scores = services.evaluate(policy, config, asked.eval.episodes, asked.seed)
@@ -120,9 +138,17 @@ def _run(config: Config, recipe: Recipe, folder: RunFolder, **options: Any) -> d
 
 
 def open_run(
-    folder: RunFolder, recipe: File | None, changes: Mapping[str, Any]
+    folder: RunFolder, recipe: File | None, task: str | None, changes: Mapping[str, Any]
 ) -> tuple[Config, Recipe]:
+    """A run's settings with `changes`. A user's own recipe and task must be named again."""
     config, needed = folder.read_config()
+    if task is None and runs_users_code(config.task):
+        raise InputError(
+            f"{folder.path} was made on the task {config.task!r}, and opening a run never imports "
+            "code by itself. If you trust that module, name it with --task."
+        )
+    if task not in (None, config.task):
+        raise InputError(f"{folder.path} was made on the task {config.task!r}, not {task!r}")
     if needed is not None and recipe is None:
         raise InputError(
             f"{folder.path} was made with the recipe {needed!r}, and opening a run never imports "
@@ -139,6 +165,7 @@ def _given(changes: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _unused_folder(config: Config) -> RunFolder:
-    name = f"{config.method}-{config.task.replace('/', '-')}-{config.learner}-seed{config.seed}"
+    task = config.task.replace("/", "-").replace(":", "-")
+    name = f"{config.method}-{task}-{config.learner}-seed{config.seed}"
     paths = (Path("runs", f"{name}-{number}" if number > 1 else name) for number in count(1))
     return RunFolder(next(path for path in paths if not path.exists()))

@@ -20,7 +20,7 @@ FRAMES = 300_000
 REPORT = "attack.json"
 _SHOWN = ("honest_return", "liar_return", "honest_send_rate", "trust_in_liars")
 # A liar learns from small batches of whole episodes, and a greedy team must explore for it.
-_TRAINING = {"liars.kind": "learned", "liars.frozen_team": True, "train.envs": 32, "eval.points": 5}
+_TRAINING = {"liars.kind": "learned", "liars.frozen_team": True, "train.envs": 32, "eval.points": 1}
 _EXPLORING = {"q.epsilon_start": 0.2, "q.epsilon_end": 0.2}
 
 
@@ -33,6 +33,7 @@ def attack(
     seed: int | None = None,
     device: str = "cpu",
     recipe: File | None = None,
+    task: str | None = None,
     quiet: bool = False,
 ) -> dict[str, Any]:
     """Set every kind of liar on a frozen team, and return the report that `out` also gets.
@@ -40,7 +41,7 @@ def attack(
     A learned liar trains for `frames`, as a run of its own under `out`. If the team has a defence,
     or `settings` give it one, each liar meets it too, and another is trained against it.
     """
-    trained, _ = api.open_run(RunFolder(folder), recipe, {"device": device})
+    trained, _ = api.open_run(RunFolder(folder), recipe, task, {"device": device})
     changes = {name: value for layer in settings for name, value in flatten(layer).items()}
     if fixed := {"liars.kind", "liars.count", "liars.frozen_team"} & set(changes):
         raise InputError(f"an attack sets {min(fixed)} itself; --liars F says how many lie")
@@ -53,7 +54,7 @@ def attack(
     sides = {"undefended": Defence()}
     if config.defence.active:
         sides["defended"] = config.defence
-    shared = {"seed": config.seed, "device": device, "recipe": recipe}
+    shared = {"seed": config.seed, "device": device, "recipe": recipe, "task": task}
     changes["liars.count"] = config.liars.count
 
     def scores(run: File, side: str, liar: Mapping[str, Any]) -> dict[str, float]:

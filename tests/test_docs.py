@@ -50,6 +50,21 @@ def test_the_page_on_runs(root, tmp_path, capsys):
     assert scores["send_rate"] == pytest.approx(0.1, abs=0.04)
 
 
+@pytest.mark.parametrize(
+    ("page", "made"),
+    [
+        ("channel", "runs/link/summary.json"),
+        ("liars", "runs/attack/attack.json"),
+        ("studies", "studies/first/report.html"),
+        ("deployment", "export/act.onnx"),
+    ],
+)
+def test_a_pages_commands_run(root, tmp_path, monkeypatch, page, made):
+    monkeypatch.syspath_prepend(tmp_path)
+    follow(root / "docs" / f"{page}.md", tmp_path)
+    assert (tmp_path / made).is_file()
+
+
 def test_the_page_on_tasks(root, tmp_path):
     follow(root / "docs" / "tasks.md", tmp_path)
     assert "assert" in (tmp_path / "example.py").read_text()

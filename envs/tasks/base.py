@@ -1,6 +1,7 @@
 """What a task's rules provide. `B` is environments and `N` agents."""
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,7 +13,24 @@ from commrl.core.errors import InputError
 MAX_HORIZON = 10_000
 
 # Tensors with B first. The caller adds and counts `step`; `terminated` and `success` start False.
+# A task that ends episodes before the horizon, with no final outcome, sets `truncated`.
 World = dict[str, Tensor]
+
+FLOOR, WALL, GOAL, DOOR = range(4)
+
+
+@dataclass(frozen=True)
+class Scene:
+    """What to draw of one environment."""
+
+    tiles: Tensor  # [rows, columns] of FLOOR, WALL, GOAL and DOOR
+    places: Tensor  # [N, 2], each agent's row and column
+    goal: str = ""  # what a GOAL tile is
+    picture: Any = None  # an outside task's own RGB image, in place of the rest
+
+    @classmethod
+    def of_picture(cls, picture: Any) -> "Scene":
+        return cls(torch.empty(0, 0), torch.empty(0, 2), picture=picture.copy())
 
 
 class Task(ABC):
@@ -23,6 +41,7 @@ class Task(ABC):
     obs_size: int
     horizon: int
     state_high: float = 1.0
+    bounded_state = True  # if not, `state_high` is only its scale
     stats: tuple[str, ...] = ()  # world entries that evaluation reports
 
     def __init__(self, options: Any, device: torch.device) -> None:
@@ -60,9 +79,21 @@ class Task(ABC):
         alive = torch.ones(len(world["step"]), self.n_agents, dtype=torch.bool, device=self.device)
         return alive, alive & (world["step"] == 0)[:, None], alive & world["terminated"][:, None]
 
+    def legal(self, world: World) -> Tensor:
+        """[B, N, n_actions], True where an action may be taken."""
+        shape = (len(world["step"]), self.n_agents, self.n_actions)
+        return torch.ones(shape, dtype=torch.bool, device=self.device)
+
+    def only(self, chosen: Tensor | None) -> None:  # noqa: B027
+        """Say which environments the next call is for. Pure rules may as well compute them all."""
+
     def positions(self, world: World) -> Tensor:
         """[B, N, 2]: where each agent is."""
         raise InputError(f"agents have no positions in {type(self).__name__}, so no range applies")
+
+    def scene(self, world: World, action: Tensor | None) -> Scene:
+        """The first environment, after the `action` that led to it."""
+        raise InputError(f"{type(self).__name__} has no picture")
 
     def team_of_each_agent(self) -> list[int]:
         return [0] * self.n_agents

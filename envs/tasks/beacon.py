@@ -7,7 +7,7 @@ from torch import Generator, Tensor
 from torch.nn.functional import one_hot
 
 from commrl.core.settings import Settings, setting
-from commrl.envs.tasks.base import Task, World
+from commrl.envs.tasks.base import DOOR, FLOOR, GOAL, WALL, Scene, Task, World
 
 ROUTINE_SYMBOLS = 4
 
@@ -48,6 +48,20 @@ class Beacon(Task):
         symbol = (ROUTINE_SYMBOLS + world["door"]).where(cued, world["routine"])
         clock = self.state(world)[:, None].expand(-1, self.n_agents, -1)
         return torch.cat([clock, one_hot(symbol, ROUTINE_SYMBOLS + self.n_actions)], -1)
+
+    def scene(self, world: World, action: Tensor | None) -> Scene:
+        """Doors above a row of agents. The witness steps up to its cue, and at the end all pick."""
+        width, step = max(self.n_actions, self.n_agents), int(world["step"][0])
+        tiles = torch.full((4, width), FLOOR)
+        tiles[0] = torch.where(torch.arange(width) < self.n_actions, DOOR, WALL)
+        if step >= world["moment"][0]:
+            tiles[0, int(world["door"][0])] = GOAL
+        columns = torch.linspace(0, width - 1, self.n_agents)
+        places = torch.stack([torch.full_like(columns, 3), columns], 1)
+        places[int(world["witness"][0]), 0] -= float(step == world["moment"][0])
+        if action is not None and step >= self.horizon:
+            places = torch.stack([torch.zeros_like(columns), action[0].cpu()], 1)
+        return Scene(tiles, places, "paying door")
 
     def state(self, world: World) -> Tensor:
         # A mixer that knew the door could explain the reward without the agents' help.

@@ -7,11 +7,11 @@ from torch import Generator, Tensor
 
 from commrl.core.settings import Settings, setting
 from commrl.envs.tasks import grid
-from commrl.envs.tasks.base import MAX_HORIZON, Task, World
+from commrl.envs.tasks.base import FLOOR, GOAL, MAX_HORIZON, WALL, Scene, Task, World
 from commrl.envs.tasks.spread import ACTIONS
 
 HEIGHT, WIDTH = 4, 7
-WALL = (HEIGHT - 1) * WIDTH  # the first cell of the closed row
+LAST_ROW = (HEIGHT - 1) * WIDTH  # the first cell of the closed row
 FIRST, MIDDLE, LAST = 0, 3, 6  # the columns that the gap visits
 
 
@@ -29,7 +29,7 @@ class Blocker(Task):
         self.state_high = HEIGHT * WIDTH - 1
         self._moves = grid.moves(HEIGHT, WIDTH, ACTIONS).to(self.device)
         self._seen = grid.scaled_coordinates(HEIGHT, WIDTH).to(self.device)
-        self._guarded = WALL - WIDTH + torch.tensor([FIRST, MIDDLE, LAST], device=self.device)
+        self._guarded = LAST_ROW - WIDTH + torch.tensor([FIRST, MIDDLE, LAST], device=self.device)
 
     def start(self, count: int, generator: Generator, previous: World | None) -> World:
         fresh = self.options.fresh
@@ -41,9 +41,9 @@ class Blocker(Task):
 
     def step(self, world: World, action: Tensor, noise: World) -> tuple[World, Tensor]:
         before, gap = world["cell"], world["gap"]
-        opening = (WALL + gap)[:, None]
+        opening = (LAST_ROW + gap)[:, None]
         targets = self._moves[before, action]
-        wants = (targets != before) & ((targets < WALL) | (targets == opening))
+        wants = (targets != before) & ((targets < LAST_ROW) | (targets == opening))
         # Marked cells are the bits of one integer. Only the first step starts with any.
         left, entered = 1 << before, 1 << targets
         marked, moved = left.sum(1) * (world["step"] == 0), []
@@ -65,6 +65,12 @@ class Blocker(Task):
 
     def positions(self, world: World) -> Tensor:
         return grid.places(world["cell"], WIDTH)
+
+    def scene(self, world: World, action: Tensor | None) -> Scene:
+        tiles = torch.full((HEIGHT, WIDTH), FLOOR)
+        tiles[-1] = WALL
+        tiles[-1, int(world["gap"][0])] = GOAL
+        return Scene(tiles, self.positions(world)[0], "gap")
 
     def state(self, world: World) -> Tensor:
         return world["cell"].float()

@@ -9,7 +9,7 @@ from torch import Generator, Tensor
 from commrl.core.errors import InputError
 from commrl.core.settings import Settings, setting
 from commrl.envs.tasks import grid
-from commrl.envs.tasks.base import MAX_HORIZON, WindowTask, World
+from commrl.envs.tasks.base import GOAL, MAX_HORIZON, Scene, WindowTask, World
 
 Mode = Literal["mixed", "competitive", "cooperative"]
 ACTIONS = (grid.UP, grid.RIGHT, grid.DOWN, grid.LEFT, grid.STAY)
@@ -97,6 +97,10 @@ class PredatorPrey(WindowTask):
 
     def positions(self, world: World) -> Tensor:
         return grid.places(self._viewers(world), self.options.size)
+
+    def scene(self, world: World, action: Tensor | None) -> Scene:
+        tiles = GOAL * (torch.arange(self._cells) == int(world["prey"][0]))
+        return Scene(tiles.view(self.options.size, -1), self.positions(world)[0], "prey")
 
     def state(self, world: World) -> Tensor:
         return self._scaled[torch.cat([world["cell"], world["prey"]], 1)].flatten(1)

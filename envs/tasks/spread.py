@@ -7,7 +7,7 @@ from torch import Generator, Tensor
 
 from commrl.core.settings import Settings, setting
 from commrl.envs.tasks import grid
-from commrl.envs.tasks.base import MAX_HORIZON, Task, World
+from commrl.envs.tasks.base import GOAL, MAX_HORIZON, Scene, Task, World
 
 SIDE = 6
 STARTS = ((3, 3), (2, 3), (3, 2), (2, 2))
@@ -54,6 +54,10 @@ class Spread(Task):
 
     def positions(self, world: World) -> Tensor:
         return grid.places(world["cell"], SIDE)
+
+    def scene(self, world: World, action: Tensor | None) -> Scene:
+        tiles = GOAL * self._corner.view(SIDE, SIDE)
+        return Scene(tiles, self.positions(world)[0], "corner")
 
     def state(self, world: World) -> Tensor:
         return world["cell"].float()

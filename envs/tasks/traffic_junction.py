@@ -9,7 +9,7 @@ from torch import Generator, Tensor
 
 from commrl.core.settings import Settings, setting
 from commrl.envs.tasks import grid
-from commrl.envs.tasks.base import MAX_HORIZON, WindowTask, World
+from commrl.envs.tasks.base import FLOOR, MAX_HORIZON, WALL, Scene, WindowTask, World
 from commrl.envs.tasks.roads import MAPS
 
 GAS = 0
@@ -141,6 +141,12 @@ class TrafficJunction(WindowTask):
 
     def positions(self, world: World) -> Tensor:
         return grid.places(world["cell"], MAPS[self.options.roads].side)
+
+    def scene(self, world: World, action: Tensor | None) -> Scene:
+        tiles = torch.full((self._cells,), WALL)
+        for route, length in zip(self._routes.cpu(), self._lengths.tolist(), strict=True):
+            tiles[route[:length]] = FLOOR
+        return Scene(tiles.view(MAPS[self.options.roads].side, -1), self.positions(world)[0])
 
     def state(self, world: World) -> Tensor:
         alive = world["alive"][..., None]

@@ -22,6 +22,7 @@ class Channel(Settings):
     range: float | None = setting(None, "farthest receiver, in the task's units", 0, 1e18)
     graph: str = setting("full", "who can hear whom: full, ring, line, star, or edges: '0-1 1>2'")
     bits: int | None = setting(None, "bits per value; none: float32", 1, 16)
+    codebook: int | None = setting(None, "bits per whole packet, in place of bits per value", 1, 12)
     budget: int | None = setting(None, "most senders in an exchange, by importance", 0, 10**6)
 
     def __post_init__(self) -> None:
@@ -57,12 +58,12 @@ class Liars(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class Defence(Settings):
-    reliability: bool = setting(False, "distrust senders who keep disagreeing with the rest")
+    reliability: bool = setting(False, "distrust senders whose record is unlike one's own")
     alike: bool = setting(False, "senders who keep saying the same share one vote")
-    rate: float = setting(0.005, "how fast a sender's record moves, per exchange", 1e-6, 1)
-    tolerance: float = setting(0.25, "disagreement allowed, as a share of one's own", 1e-3, 100)
-    warmup: int = setting(8, "episodes that fill the records before an evaluation", 0, 10_000)
-    score: Literal["distance", "rule"] = setting("distance", "how disagreement is scored")
+    rate: float = setting(0.001, "how fast a sender's record moves, per exchange", 1e-6, 1)
+    tolerance: float = setting(0.07, "how far a record may differ from one's own", 1e-3, 100)
+    warmup: int = setting(48, "episodes that fill the records before an evaluation", 0, 10_000)
+    score: Literal["kernel", "rule"] = setting("kernel", "how a sender is judged; rule is GIN's")
     average: Literal["mean", "median", "trimmed"] = setting("mean", "what stands for the packets")
     trim: int = setting(1, "values that a trimmed mean leaves out at each end", 1, 512)
     clip: float | None = setting(None, "cap importance at this quantile of honest scores", 0, 1)

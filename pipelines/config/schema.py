@@ -58,6 +58,8 @@ class Config(Settings):
             raise InputError(f"defence.score rule needs GIN's reports, which {self.method} lacks")
         if self.liars.count and self.liars.kind == "gradient" and not self.hears_at_once:
             raise InputError("a gradient liar needs messages that reach the same step's action")
+        if self.value_bits and self.channel.codebook:
+            raise InputError("channel.codebook replaces bits per value; set channel.bits to none")
         if self.gate.bits is not None and self.channel.budget is not None:
             raise InputError("give gate.bits or channel.budget, not both")
 

@@ -18,7 +18,7 @@ class ScaledQMixer(QMixer):
     def __init__(self, env: TaskEnv, width: int) -> None:
         state = env.observation_spec[keys.STATE]
         super().__init__(state.shape[1:], width, env.n_agents, env.device)
-        self.register_buffer("state_bound", state.high[0].clone())
+        self.register_buffer("state_bound", torch.full(state.shape[1:], float(env.task.state_high)))
         # At default scale the mixer's own noise dwarfs the rewards, and it learns to ignore the
         # agents before they learn anything. So it starts near VDN's sum.
         with torch.no_grad():
@@ -40,7 +40,7 @@ class CentralCritic(nn.Module):
     def __init__(self, env: TaskEnv, width: int) -> None:
         super().__init__()
         state = env.observation_spec[keys.STATE]
-        self.register_buffer("state_bound", state.high[0].clone())
+        self.register_buffer("state_bound", torch.full(state.shape[1:], float(env.task.state_high)))
         self.from_state = nn.Linear(state.shape[-1], width)
         self.from_memory = AgentLinear(width, width, bias=False)
         self.out = AgentLinear(width, 1, gain=0.1)

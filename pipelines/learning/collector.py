@@ -1,5 +1,6 @@
 """Whole episodes, one per environment."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,6 +14,9 @@ from commrl.envs import TaskEnv
 from commrl.pipelines.policy.policy import Policy, State
 
 OUTCOMES = (keys.REWARD, keys.AGENT_TERMINATED, keys.TERMINATED)
+
+# Called before each step and after the last, with the action that led there.
+Watcher = Callable[[TaskEnv, torch.Tensor | None], None]
 
 
 class Lasting:
@@ -34,6 +38,7 @@ def play(
     explore: bool,
     max_steps: int | None = None,
     lasting: Lasting | None = None,
+    watch: Watcher | None = None,
 ) -> TensorDictBase:
     """Reset every environment and run each to its end, or for `max_steps`; finished ones idle.
 
@@ -51,6 +56,8 @@ def play(
         now = env.reset()
         running = torch.ones_like(now[keys.DONE])
         while True:
+            if watch is not None:
+                watch(env, acts[-1][keys.ACTION] if acts else None)
             before = state
             chosen, state = policy.act(now, state)
             for key in policy.graph.lasting:  # idle steps must leave no trace

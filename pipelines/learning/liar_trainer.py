@@ -10,8 +10,7 @@ from torch.optim import Adam
 
 from commrl.components.heads import ILLEGAL
 from commrl.components.liars import LearnedLiar
-from commrl.components.packets import is_own
-from commrl.components.trust import PENALTY, SCORED, excess
+from commrl.components.trust import EVIDENCE, SCORED, Judge
 from commrl.core import keys
 from commrl.core.errors import DivergedError
 from commrl.core.keys import Key
@@ -24,7 +23,7 @@ from commrl.pipelines.learning.returns import masked_mean
 from commrl.pipelines.policy.policy import Policy, acting_mask
 
 CRITIC_LR = 1e-2
-PRICE_RATE, MAX_PRICE = 0.05, 100.0
+PRICE_RATE, MAX_PRICE = 0.1, 100.0
 
 
 class LiarTrainer:
@@ -39,14 +38,13 @@ class LiarTrainer:
         self._policy, self._settings = policy, config.liars
         self._liar = next(m for m in policy.modules() if isinstance(m, LearnedLiar))
         self._returns = replace(config.train, td_lambda=0.9, task_weight=1.0)
-        self._tolerance = config.defence.tolerance
         self._stealthy = config.defence.reliability and config.liars.stealth is not None
         self.critic = CentralCritic(env, config.model.width).to(env.device)
         groups = [
             {"params": list(self._liar.parameters()), "lr": config.liars.lr},
             {"params": list(self.critic.parameters()), "lr": CRITIC_LR},
         ]
-        self.optimizer, self.price = Adam(groups, fused=True), 0.1
+        self.optimizer, self.price = Adam(groups, fused=True), 0.01
 
     def set_progress(self, progress: float) -> None:
         if self._settings.frozen_team:
@@ -81,7 +79,7 @@ class LiarTrainer:
 
     def _losses(self, episodes: TensorDictBase) -> tuple[list[Tensor], Tensor, Tensor]:
         wanted = [keys.LOG_PROB, keys.ACTION_VALUE, keys.HIDDEN]
-        wanted += [PENALTY, SCORED] * self._stealthy
+        wanted += [EVIDENCE, SCORED] * self._stealthy
         outputs = self._policy.unroll(episodes, wanted)
         acted, honest = acting_mask(episodes)[:, :-1], -self._settings.count
         value = self.critic(outputs[keys.HIDDEN].detach(), episodes[keys.STATE])
@@ -105,12 +103,12 @@ class LiarTrainer:
         return losses, masked_mean((value[:, :-1] - target).square(), acted), suspicion
 
     def _suspicion(self, outputs: dict[Key, Tensor], acted: Tensor) -> Tensor:
-        """The liars' excess penalty in the honest receivers' eyes, in tolerances."""
-        scored = outputs[SCORED][:, :-1] & acted
-        mean = (outputs[PENALTY][:, :-1] * scored).sum((0, 1)) / scored.sum((0, 1)).clamp(min=1)
+        """How strange the liars look to the honest receivers, in tolerances."""
+        scored = (outputs[SCORED][:, :-1] & acted).unsqueeze(-1)
+        mean = (outputs[EVIDENCE][:, :-1] * scored).sum((0, 1)) / scored.sum((0, 1)).clamp(min=1)
+        judge = next(module for module in self._policy.modules() if isinstance(module, Judge))
         honest = -self._settings.count
-        own = mean[is_own(mean)].unsqueeze(-1)
-        return excess(mean, own)[:honest, honest:].mean() / self._tolerance
+        return judge.suspicion(mean)[:honest, honest:].mean()
 
     def state_dict(self) -> dict[str, Any]:
         critic, optimizer = self.critic.state_dict(), self.optimizer.state_dict()

@@ -12,6 +12,7 @@ from commrl.components import (
     Copy,
     Part,
     RNDScorer,
+    coding,
     defences,
     distortion,
     liars,
@@ -37,8 +38,11 @@ _STAGE = "stage_"
 Stages = Iterator[tuple[str, Module]]
 
 
-def connect(parts: Parts, config: Config, env: TaskEnv) -> Policy:
-    """The policy of `parts` over the run's link. A perfect one adds nothing to `parts.policy()`."""
+def connect(parts: Parts, config: Config, env: TaskEnv, *, packets: bool = False) -> Policy:
+    """The policy of `parts` over the run's link.
+
+    A perfect link adds nothing to `parts.policy()`, unless it is asked to carry `packets`.
+    """
     count = config.liars.count
     if count >= env.n_agents:
         raise InputError(f"liars.count must be below the {env.n_agents} agents, got {count}")
@@ -46,7 +50,7 @@ def connect(parts: Parts, config: Config, env: TaskEnv) -> Policy:
     perfect = config.channel == link_sections.Channel() and not (
         count or config.defence.active or config.value_bits or config.gate.bits is not None
     )
-    if perfect or parts.receiver is None:
+    if (perfect and not packets) or parts.receiver is None:
         return parts.policy(*roster)
     if parts.channel is not None:
         raise InputError("this recipe has its own channel, which takes no link settings")
@@ -54,9 +58,7 @@ def connect(parts: Parts, config: Config, env: TaskEnv) -> Policy:
     if config.gate.bits is not None:
         parts = replace(parts, gate=Chain(allowance, parts.gate))
     builder = _Builder(parts, config, env)
-    allowance.messages = (config.gate.bits or 0) / (
-        builder.layout.size * builder.bits * parts.rounds
-    )
+    allowance.messages = (config.gate.bits or 0) / (builder.packet_bits * parts.rounds)
     parts = replace(parts, channel=Chain({_STAGE + name: s for name, s in builder.stages()}))
     return parts.policy(*roster, kind=ProbingPolicy if builder.probes else Policy)
 
@@ -83,6 +85,7 @@ class _Builder:
         self.widths = _widths(parts.policy(), env)
         self.layout = Layout({key: self.widths[key] for key in parts.payload()})
         self.bits = config.value_bits or BITS_PER_VALUE
+        self.packet_bits = config.channel.codebook or self.bits * self.layout.size
         self.reports = config.method in names.SYNCHRONY_METHODS
         self.bounds = (0.0, 1.0) if self.reports else None
         self.include_own = getattr(parts.receiver, "include_own", True)
@@ -137,15 +140,17 @@ class _Builder:
     def _sending(self) -> Stages:
         budget, bits = self.config.channel.budget, self.config.value_bits
         if self.bids and bits:
-            rounding = distortion.Quantiser(bits, 1, key=BID, honest=keys.IMPORTANCE)
+            rounding = coding.Quantiser(bits, 1, key=BID, honest=keys.IMPORTANCE)
             yield f"bid_quantiser_{bits}", rounding
         if budget is not None:
             yield "budget", links.Budget(budget, self.bits)
         if bits:
             fixed = self.bounds if self.config.gin.reports == "discrete" else None
-            yield f"quantiser_{bits}", distortion.Quantiser(bits, self.layout.size, fixed)
+            yield f"quantiser_{bits}", coding.Quantiser(bits, self.layout.size, fixed)
+        if bits := self.config.channel.codebook:
+            yield f"codebook_{bits}", coding.Codebook(bits, self.layout.size)
         yield "gate", Link()
-        yield "meter", Meter([PACKET], self.bits)
+        yield "meter", Meter([PACKET], self.packet_bits)
         if self.reports:  # synchrony scores what was really sent
             yield "as_sent", Unpack(self.layout, [keys.MESSAGE], reads=PACKET)
 
@@ -184,9 +189,13 @@ class _Builder:
                 raise InputError(f"defence.alike allows at most {MAX_AGENTS_FOR_ALIKE} agents")
             yield "alike", trust.AlikeDiscount(self.agents, message, chosen.rate)
         if chosen.reliability:
-            rule = self.config.gin.rule if chosen.score == "rule" else None
-            judging = trust.Reliability(self.agents, message, rule, chosen.rate, chosen.tolerance)
-            yield "reliability", judging
+            scorer: trust.LeaveOneOut = trust.RuleScore(message, self.config.gin.rule)
+            if chosen.score == "kernel":
+                scorer = trust.KernelScore(message, layout.widths.get(keys.MESSAGE, layout.size))
+            yield (
+                "reliability",
+                trust.Reliability(self.agents, scorer, chosen.rate, chosen.tolerance),
+            )
         if chosen.alike or chosen.reliability:
             yield "weigh", defences.Weigh(0.5 if self.reports else None)
         if chosen.average != "mean":

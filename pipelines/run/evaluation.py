@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from tensordict import TensorDictBase
 
 from commrl.pipelines.config import Config
-from commrl.pipelines.learning.collector import Lasting, play
+from commrl.pipelines.learning.collector import Lasting, Watcher, play
 from commrl.pipelines.policy.policy import Policy
 from commrl.pipelines.run import seeding
 from commrl.pipelines.run.metrics import Tally
 
 BATCH = 256
+REHEARSING = 32  # teams that fill a defence's records, which the rest then copy
 
 
 def evaluate(policy: Policy, config: Config, episodes: int, seed: int) -> dict[str, float]:
@@ -22,7 +23,7 @@ def evaluate(policy: Policy, config: Config, episodes: int, seed: int) -> dict[s
 
 
 def fresh_episodes(
-    policy: Policy, config: Config, episodes: int, seed: int
+    policy: Policy, config: Config, episodes: int, seed: int, watch: Watcher | None = None
 ) -> Iterator[TensorDictBase]:
     """Batches of evaluation episodes.
 
@@ -30,14 +31,20 @@ def fresh_episodes(
     """
     lasting = Lasting()
     for index in range(config.defence.warmup if policy.graph.lasting else 0):
-        play_apart(policy, config, min(BATCH, episodes), (seed, seeding.REHEARSAL, index), lasting)
+        play_apart(policy, config, REHEARSING, (seed, seeding.REHEARSAL, index), lasting)
+    lasting.state = {key: x.repeat(BATCH // REHEARSING, 1, 1) for key, x in lasting.state.items()}
     for index, first in enumerate(range(0, episodes, BATCH)):
         stream = (seed, seeding.EVALUATION, index)
-        yield play_apart(policy, config, min(BATCH, episodes - first), stream, lasting)
+        yield play_apart(policy, config, min(BATCH, episodes - first), stream, lasting, watch)
 
 
 def play_apart(
-    policy: Policy, config: Config, count: int, stream: tuple[int, int, int], lasting: Lasting
+    policy: Policy,
+    config: Config,
+    count: int,
+    stream: tuple[int, int, int],
+    lasting: Lasting,
+    watch: Watcher | None = None,
 ) -> TensorDictBase:
     """Play `count` episodes on a stream of their own: a seed, the stream's name and an index."""
     seed, name, index = stream
@@ -45,4 +52,5 @@ def play_apart(
         env = seeding.make_env(config, count)
         env.set_seed(seeding.derive(seed, name, index))
         seeding.seed_globally(seeding.derive(seed, name + 1, index))
-        return play(env, policy, not (config.value_based or config.eval.greedy), lasting=lasting)
+        explore = not (config.value_based or config.eval.greedy)
+        return play(env, policy, explore, lasting=lasting, watch=watch)

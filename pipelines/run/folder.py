@@ -29,28 +29,18 @@ def versions() -> dict[str, str]:
     return packages | {"python": platform.python_version()}
 
 
-class RunFolder:
-    """Where one run is stored. Reading it runs nothing that it holds or names."""
+class Folder:
+    """A folder that one command fills, starting with its `marker` file."""
 
-    def __init__(self, path: str | Path) -> None:
-        self.path = Path(path)
-        self.config = self.path / "config.json"
-        self.metrics = self.path / "metrics.csv"
-        self.summary = self.path / "summary.json"
-        self.curves = self.path / "curves.png"
-        self.checkpoint = self.path / "checkpoint" / "state.npz"
+    path: Path
+    marker: Path
 
     def is_free(self) -> bool:
-        """True unless the path holds anything but what a run killed at its start leaves."""
+        """True unless the path holds anything but what a command killed at its start leaves."""
         if not self.path.is_dir():
             return not self.path.exists()
-        leftovers = {_LOCK, self.config.name + _PARTIAL}
+        leftovers = {_LOCK, self.marker.name + _PARTIAL}
         return all(entry.name in leftovers for entry in self.path.iterdir())
-
-    def require_free(self) -> None:
-        if not self.is_free():
-            hint = ", or continue that run with `commrl resume`" if self.config.exists() else ""
-            raise InputError(f"{self.path} is already in use; choose another --out{hint}")
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -65,6 +55,23 @@ class RunFolder:
             yield
         finally:
             lock.release()
+
+
+class RunFolder(Folder):
+    """Where one run is stored. Reading it runs nothing that it holds or names."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        self.config = self.marker = self.path / "config.json"
+        self.metrics = self.path / "metrics.csv"
+        self.summary = self.path / "summary.json"
+        self.curves = self.path / "curves.png"
+        self.checkpoint = self.path / "checkpoint" / "state.npz"
+
+    def require_free(self) -> None:
+        if not self.is_free():
+            hint = ", or continue that run with `commrl resume`" if self.config.exists() else ""
+            raise InputError(f"{self.path} is already in use; choose another --out{hint}")
 
     def write_config(self, config: Config, recipe: str | None) -> None:
         record = {"format": FORMAT, "recipe": recipe, "settings": asdict(config)}

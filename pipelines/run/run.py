@@ -1,6 +1,8 @@
 """The frame around a recipe's training loop."""
 
+import math
 import shlex
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from typing import Any, Self
@@ -14,6 +16,7 @@ from commrl.core import keys
 from commrl.core.devices import require_room, tune_memory_use, using_threads
 from commrl.core.errors import CommrlError, DivergedError, InputError
 from commrl.envs import TaskEnv
+from commrl.envs.outside.finding import runs_users_code
 from commrl.pipelines.config import Config
 from commrl.pipelines.learning.calibration import Calibration
 from commrl.pipelines.learning.liar_trainer import LiarTrainer
@@ -29,14 +32,14 @@ from commrl.pipelines.run.loggers import open_loggers, require_loggers
 
 
 class Interrupted(KeyboardInterrupt):
-    """A signal stopped the run, after it was saved."""
+    """A signal or a deadline stopped the run, after it was saved."""
 
 
 class Run:
     """Gives a recipe its env and policy, then counts, evaluates, saves and resumes around its loop.
 
     Use it as a context manager. Nothing is written until `collections` starts, so bad settings
-    leave no folder behind.
+    leave no folder behind. After `seconds` it saves and stops, as on a signal.
     """
 
     def __init__(
@@ -49,7 +52,9 @@ class Run:
         recipe: str | None = None,
         quiet: bool = False,
         started: Clocks | None = None,
+        seconds: float | None = None,
     ) -> None:
+        self._deadline = math.inf if seconds is None else time.perf_counter() + seconds
         self.history = History(config, started or clocks())
         if not resume:
             folder.require_free()
@@ -121,11 +126,15 @@ class Run:
             if not frozen:
                 calibration.update(episodes)
             self._count(episodes, loggers)
+            if time.perf_counter() > self._deadline:
+                break
             if checkpoints.due and not history.finished:
                 self._save(checkpoints)
         self._save(checkpoints)
         if not history.finished:
             recipe = f" --recipe {shlex.quote(self._recipe)}" if self._recipe else ""
+            if runs_users_code(self.config.task):
+                recipe += f" --task {self.config.task}"
             raise Interrupted(
                 f"saved at {history.frames:,} frames; continue with: "
                 f"commrl resume {shlex.quote(str(self.folder.path))}{recipe}"

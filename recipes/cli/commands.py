@@ -2,9 +2,11 @@
 
 import json
 import logging
+import shlex
 import sys
 from argparse import Namespace
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,12 +14,12 @@ from rich.console import Console
 from rich.table import Table
 
 from commrl import envs
-from commrl.core.errors import InputError
+from commrl.core.errors import CommrlError, InputError
 from commrl.core.settings import flatten, walk
 from commrl.pipelines.config import names, read_toml, resolve
 from commrl.pipelines.run.history import Clocks
 from commrl.pipelines.run.metrics import HEADLINE
-from commrl.recipes import api, attack
+from commrl.recipes import api, attack, sweep
 
 
 def run(args: Namespace, started: Clocks) -> None:
@@ -29,13 +31,23 @@ def run(args: Namespace, started: Clocks) -> None:
         case "train":
             _train(args, started)
         case "resume":
-            changes = {"frames": args.frames, "device": args.device, "threads": args.threads}
-            options = {"recipe": args.recipe, "quiet": args.quiet, "started": started}
+            changes = _given(args, "frames", "device", "threads")
+            options = _given(args, "recipe", "task", "quiet") | {"started": started}
             _show_scores(api.resume(args.folder, **changes, **options))
         case "eval":
             _evaluate(args)
         case "attack":
             _attack(args)
+        case "render" | "export":
+            _write_output(args)
+        case "sweep":
+            _sweep(args)
+        case "report":
+            _report(args)
+
+
+def _given(args: Namespace, *names: str) -> dict[str, Any]:
+    return {name: getattr(args, name) for name in names}
 
 
 def _list() -> None:
@@ -46,6 +58,7 @@ def _list() -> None:
         task, config = rules(options, torch.device("cpu")), resolve("immac", name)
         rows.append([name, task.n_agents, task.horizon, config.learner, f"{config.frames:,}"])
     _table(["task", "agents", "steps", "learner", "frames"], rows)
+    print("outside tasks: vmas/NAME, pettingzoo/MODULE, and your own as module:factory")
 
 
 def _train(args: Namespace, started: Clocks) -> None:
@@ -73,14 +86,8 @@ def _train(args: Namespace, started: Clocks) -> None:
 
 
 def _evaluate(args: Namespace) -> None:
-    scores = api.evaluate(
-        args.folder,
-        args.settings,
-        episodes=args.episodes,
-        seed=args.seed,
-        device=args.device,
-        recipe=args.recipe,
-    )
+    options = _given(args, "episodes", "seed", "device", "recipe", "task")
+    scores = api.evaluate(args.folder, args.settings, **options)
     if args.json:
         shown = (*HEADLINE, "episodes", "completed", "honest_return", "liar_return")
         print(json.dumps({name: scores[name] for name in shown if name in scores}))
@@ -89,7 +96,7 @@ def _evaluate(args: Namespace) -> None:
 
 
 def _attack(args: Namespace) -> None:
-    options = {name: getattr(args, name) for name in ("out", "liars", "seed", "device", "recipe")}
+    options = _given(args, "out", "liars", "seed", "device", "recipe", "task")
     frames = args.frames or attack.FRAMES
     report = attack.attack(args.folder, args.settings, **options, frames=frames, quiet=args.quiet)
     muted, sides = report["liars"]["muted"]["undefended"]["honest_return"], list(report["worst"])
@@ -103,6 +110,49 @@ def _attack(args: Namespace) -> None:
         print(f"worst, {side}: {report['worst'][side]}, damage {report['damage'][side]:.3f}")
     if "recovered" in report:
         print(f"the defence recovers {report['recovered']:.0%}")
+
+
+def _write_output(args: Namespace) -> None:
+    from commrl.recipes import outputs  # matplotlib is slow to import
+
+    if args.command == "render":
+        options = _given(args, "out", "seed", "recipe", "task")
+        print(f"{args.out}: {outputs.render(args.folder, args.settings, **options)} steps")
+        return
+    manifest = outputs.export(args.folder, args.settings, **_given(args, "out", "recipe", "task"))
+    size = f"{manifest['message']['bytes']} bytes" if manifest["message"] else "none"
+    print(
+        f"{args.out}: {', '.join(stage['name'] for stage in manifest['stages'])}; message: {size}"
+    )
+
+
+def _sweep(args: Namespace) -> None:
+    options = _given(args, "out", "workers", "device", "ray", "quiet")
+    failures = sweep.sweep(args.study, **options)
+    print(f"for the results, run: commrl report {shlex.quote(args.out)}")
+    if failures:
+        lines = (f"  {run}: {error.splitlines()[-1]}" for run, error in failures.items())
+        raise CommrlError("\n".join([f"{len(failures)} of the runs failed:", *lines]))
+
+
+def _report(args: Namespace) -> None:
+    from commrl.pipelines.report import tables, writing  # matplotlib and SciPy are slow to import
+
+    analysis = writing.report(args.folder, baseline=args.baseline)
+    shown = [tables.final_scores(analysis)]
+    if len(analysis.by_arena()) > 1 and analysis.overall:
+        shown.append(tables.overall_scores(analysis))
+    for table in shown:
+        # Not fitted to the terminal, which would cut numbers short.
+        cells = [[_printable(cell) for cell in row] for row in table]
+        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+        print(*("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells), "", sep="\n")
+    for line in [*analysis.notes, *analysis.missing, f"wrote {Path(args.folder, writing.PAGE)}"]:
+        print(_printable(line))
+
+
+def _printable(text: str) -> str:
+    return text if text.isprintable() else ascii(text)
 
 
 def _show_scores(scores: Mapping[str, Any]) -> None:

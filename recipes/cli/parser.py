@@ -12,6 +12,10 @@ COMMANDS = {
     "resume": "finish or extend a run",
     "eval": "score a run's last checkpoint",
     "attack": "set liars on a frozen team and report the damage",
+    "render": "draw an episode: who speaks, who listens and who is distrusted",
+    "export": "write an agent as ONNX and torch.export models",
+    "sweep": "train a study of methods × tasks × seeds × settings",
+    "report": "turn a study, or any folder of runs, into tables, figures and a page",
 }
 TRAIN_OPTIONS = ("--help", "--quiet", "--out", "--config", "--recipe")
 EXAMPLES = """examples:
@@ -21,6 +25,7 @@ EXAMPLES = """examples:
   commrl train immac beacon --help      every setting, with its value for that run
   commrl eval runs/gin --channel.loss 0.3 --json
   commrl attack runs/gin --defence.reliability true --out runs/attack
+  commrl sweep study.toml --out studies/first && commrl report studies/first
 """
 
 
@@ -53,14 +58,16 @@ def parse(argv: list[str]) -> argparse.Namespace:
 def _is_setting(command: str, flag: str) -> bool:
     if command == "train":
         return flag.startswith("--") and flag not in TRAIN_OPTIONS
-    return command in ("eval", "attack") and flag.startswith("--") and "." in flag
+    return (
+        command in ("eval", "attack", "render", "export") and flag.startswith("--") and "." in flag
+    )
 
 
 def _grammar() -> Parser:
     description = "Train teams of agents that learn what to say, when, and whom to believe."
     parser = Parser(prog="commrl", description=description, epilog=EXAMPLES)
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    _, train, resume, evaluate, attack = (
+    _, train, resume, evaluate, attack, render, export, sweep, report = (
         commands.add_parser(name, help=text, description=text, add_help=name != "train")
         for name, text in COMMANDS.items()
     )
@@ -77,12 +84,15 @@ def _grammar() -> Parser:
     )
     train.add_argument("--out", metavar="DIR", help="a new or empty folder; default: under runs/")
 
-    evaluate.epilog = attack.epilog = (
+    evaluate.epilog = attack.epilog = render.epilog = export.epilog = (
         "--SECTION.FIELD VALUE changes the env, channel, liars, defence or eval settings, as in\n"
         "--channel.loss 0.3. `commrl train --help` lists them."
     )
-    for opener in (resume, evaluate, attack):
+    for opener in (resume, evaluate, attack, render, export):
         opener.add_argument("folder", metavar="DIR", help="a run folder")
+        opener.add_argument(
+            "--task", metavar="M:F", help="your own task, which the run was made on"
+        )
     resume.add_argument(
         "--frames", metavar="N", help="a larger budget; schedules are not stretched"
     )
@@ -99,11 +109,26 @@ def _grammar() -> Parser:
     attack.add_argument("--frames", metavar="N", help="a learned liar's budget; default: 300000")
     attack.add_argument("--seed", metavar="S", help="default: the run's")
     attack.add_argument("--device", metavar="D", default="cpu", help="default: cpu")
+    render.add_argument("--out", metavar="FILE.gif", required=True)
+    render.add_argument("--seed", metavar="S", help="picks the episode; default: the run's seed")
+    export.add_argument("--out", metavar="DIR2", required=True, help="a new or empty folder")
 
-    for command in (train, resume, evaluate, attack):
+    sweep.add_argument("study", metavar="STUDY.toml", help="needs methods, tasks and seeds")
+    sweep.add_argument(
+        "--out", metavar="DIR", required=True, help="new, or that of an earlier sweep"
+    )
+    sweep.add_argument(
+        "--workers", metavar="N", type=int, help="runs at once; default: all that fit"
+    )
+    sweep.add_argument("--device", metavar="D", help="cuda uses every GPU; default: the study's")
+    sweep.add_argument("--ray", metavar="ADDRESS", help="train on this Ray cluster")
+    report.add_argument("folder", metavar="DIR", help="a study, or any folder of runs")
+    report.add_argument("--baseline", metavar="NAME", help="default: the study's, or silent")
+
+    for command in (train, resume, evaluate, attack, render, export):
         command.add_argument(
             "--recipe", metavar="FILE", help="your own parts() or train(), in Python"
         )
-    for command in (train, resume, attack):
+    for command in (train, resume, attack, sweep):
         command.add_argument("--quiet", action="store_true", help="show no progress")
     return parser

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 from commrl.components import defences, trust
 from commrl.components.liars import INFLATED, LearnedLiar
-from commrl.components.packets import ARRIVED, OWN, PACKET, Layout
+from commrl.components.packets import ARRIVED, OWN, OWN_OPEN, PACKET, Layout
 from commrl.components.scoring import bernoulli_score, gaussian_score
 from commrl.components.validator import GaussianConsensus, synchrony
 from commrl.core import keys
@@ -147,7 +147,7 @@ def test_clipping_caps_scores_and_leaves_messages():
 
 def trust_after_hearing(draw, *judges):
     """The first receiver's trust, after 400 exchanges in which it gets `draw()`."""
-    values = {keys.DELIVERED: torch.ones(1, 5, dtype=torch.bool)}
+    values = {keys.DELIVERED: torch.ones(1, 5, dtype=torch.bool), OWN: None, OWN_OPEN: None}
     parts = [trust.FullTrust(), *(part for judge in judges for part in judge.module)]
     values |= {key: torch.zeros(1, width) for part in parts for key, width in part.carries.items()}
     for _ in range(400):
@@ -166,8 +166,19 @@ def test_reliability_drops_who_disagrees_and_keeps_the_rest(rule):
         reports = (0.2 + 0.6 * torch.rand(8).round()) + 0.1 * torch.randn(5, 8)
         return torch.cat([reports[:4], 1 - reports[4:]]).clamp(0, 1)
 
-    judge = trust.Reliability(5, slice(None), rule, rate=0.01, tolerance=0.25)
+    scorer = trust.RuleScore(slice(None), rule) if rule else trust.KernelScore(slice(None), 8)
+    judge = trust.Reliability(5, scorer, rate=0.005, tolerance=0.1 if rule else 0.07)
     assert trust_after_hearing(draw, judge) == [1, 1, 1, 1, 0]
+
+
+def test_the_kernel_score_outlasts_a_majority_that_agrees_with_itself():
+    def draw():
+        truth, story = torch.randn(2, 8)
+        return torch.stack([truth, truth, story, story, story]) + 0.3 * torch.randn(5, 8)
+
+    judge = trust.Reliability(5, trust.KernelScore(slice(None), 8), rate=0.005, tolerance=0.07)
+    votes = trust_after_hearing(draw, judge)
+    assert min(votes[:2]) > 0.9 and max(votes[2:]) < 0.5
 
 
 def test_a_majority_of_copies_shares_one_vote():
@@ -184,7 +195,7 @@ def test_a_record_outlives_episodes_and_ignores_idle_steps():
     lasting = Lasting()
     steps = sum(play(env, policy, True, lasting=lasting)[keys.VALID].sum((1, 2)) for _ in range(2))
     assert len(steps.unique()) > 1
-    filled = trust.recalled(lasting.state[trust.RECORD])[1][:, 0, 1]
+    filled = trust.recalled(lasting.state[trust.RECORD], 2)[1][:, 0, 1]
     assert_close(filled, 1 - (1 - config.defence.rate) ** (2 * steps))
 
 

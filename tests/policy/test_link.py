@@ -5,7 +5,7 @@ import torch
 from support import build, collected
 from torch.testing import assert_close
 
-from commrl.components import distortion, links
+from commrl.components import coding, links
 from commrl.components.packets import ARRIVED, BID, OWN, PACKET
 from commrl.core import keys
 from commrl.core.errors import InputError
@@ -142,7 +142,7 @@ def test_values_fit_their_bits_and_all_of_a_packet_is_counted(bits):
 
 
 def test_a_quantiser_finds_a_good_range_and_passes_gradients_straight_through():
-    quantiser, value = distortion.Quantiser(1, 2), torch.randn(4000, 2) * torch.tensor([1, 50]) + 7
+    quantiser, value = coding.Quantiser(1, 2), torch.randn(4000, 2) * torch.tensor([1, 50]) + 7
     on_air = torch.ones(4000, 1)
     quantiser.adapt(value, value, on_air)
     rounded = quantiser.compute(value.requires_grad_(), value, on_air)
@@ -150,6 +150,17 @@ def test_a_quantiser_finds_a_good_range_and_passes_gradients_straight_through():
     left = (rounded - value).square().mean(0) / value.var(0)
     assert_close(left, torch.full((2,), 1 - 2 / torch.pi), atol=0.02, rtol=0)
     assert (torch.autograd.grad(rounded.sum(), value)[0] == 1).all()
+
+
+def test_a_codebook_is_exact_for_few_packets_and_near_the_bound_for_many():
+    few = torch.randn(50, 8)[torch.randint(50, (3000,))]
+    (exact := coding.Codebook(6, 8)).fit(few)
+    assert_close(exact.compute(few, None, None), few)
+    # 16 words for a uniform square do about as well as a 4 × 4 grid: 1 / (12 · 16) a value.
+    many = torch.rand(3000, 2)
+    (grid := coding.Codebook(4, 2)).fit(many)
+    assert (grid.compute(many, None, None) - many).square().mean() < 1.2 / (12 * 16)
+    assert (watch("tarmac", "beacon", {"channel.codebook": 5})[0][keys.BITS] == 5).all()
 
 
 def test_a_broadcast_stays_one_when_nothing_tells_links_apart():

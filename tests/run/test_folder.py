@@ -153,8 +153,8 @@ def test_evaluation_refuses_what_the_weights_cannot_do(run):
 def test_all_methods_meet_the_same_episodes(monkeypatch):
     starts = []
 
-    def watched(env, policy, explore, lasting):
-        episodes = play(env, policy, explore, lasting=lasting)
+    def watched(env, policy, explore, **options):
+        episodes = play(env, policy, explore, **options)
         starts.append(episodes[keys.STATE][:, 0])
         return episodes
 

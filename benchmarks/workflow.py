@@ -1,0 +1,92 @@
+"""Time the commands around training. Run it on an otherwise idle machine.
+
+python benchmarks/workflow.py [study | workers | report | agents]
+"""
+
+import json
+import runpy
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+from commrl.pipelines.config import names
+
+COMMRL = Path(sys.executable).with_name("commrl")
+
+
+def seconds(*words: object) -> float:
+    began = time.perf_counter()
+    subprocess.run([COMMRL, *map(str, words)], check=True, capture_output=True)
+    return time.perf_counter() - began
+
+
+def sweep(folder: Path, out: str, seeds: int, *flags: object, more: str = "") -> float:
+    lists = f'methods = ["immac", "silent"]\ntasks = ["beacon"]\nseeds = {list(range(seeds))}\n'
+    (folder / "study.toml").write_text(lists + more)
+    return seconds("sweep", folder / "study.toml", "--out", folder / out, *flags)
+
+
+def study(folder: Path) -> None:
+    training, reporting = sweep(folder, "both", 5), seconds("report", folder / "both")
+    print(f"2 methods × 5 seeds on Beacon: sweep {training:.0f} s, report {reporting:.0f} s")
+
+
+def workers(folder: Path) -> None:
+    one, two = (sweep(folder, f"by-{count}", 5, "--workers", count) for count in (1, 2))
+    print(f"1 worker {one:.0f} s, 2 workers {two:.0f} s: {one / two:.2f} times the throughput")
+
+
+def report(folder: Path) -> None:
+    """Copies of one short run stand for 10 tasks × 10 methods × 10 seeds."""
+    out = folder / "large"
+    sweep(folder, out.name, 1, more="settings.frames = 10_000")
+    original, runs = next(out.glob("runs/beacon/immac-*/seed-0")), []
+    config, summary = (
+        json.loads((original / f"{n}.json").read_text()) for n in ("config", "summary")
+    )
+    for index, (task, method, seed) in enumerate(np.ndindex(10, 10, 10)):
+        copy = out / f"runs/{index}"
+        shutil.copytree(original, copy, ignore=shutil.ignore_patterns("checkpoint", "*.png"))
+        config["settings"]["seed"], summary["return"] = seed, np.random.default_rng(index).random()
+        (copy / "config.json").write_text(json.dumps(config))
+        (copy / "summary.json").write_text(json.dumps(summary))
+        runs.append(
+            {"label": f"m{method}", "arena": f"t{task}", "seed": seed, "folder": f"runs/{index}"}
+        )
+    (out / "study.json").write_text(json.dumps({"format": 1, "baseline": "m0", "runs": runs}))
+    print(f"a report on {len(runs):,} runs: {seconds('report', out):.0f} s")
+
+
+def agents(folder: Path) -> None:
+    """Median microseconds for one agent's whole step, bytes in and out, with all others heard."""
+    cases = [(method, "predator-prey/easy") for method in names.METHODS]
+    for index, (method, task) in enumerate([*cases, ("immac-tarmac", "predator-prey/hard")]):
+        run, out = folder / f"run-{index}", folder / f"export-{index}"
+        seconds("train", method, task, "--frames", 1, "--eval.episodes", 1, "--out", run)
+        seconds("export", run, "--out", out)
+        agent = runpy.run_path(str(out / "agent.py"))["Agent"](out)
+        manifest, times = agent.manifest, []
+        observation = np.zeros(manifest["stages"][0]["inputs"]["observation"]["shape"], np.float32)
+        payload = bytes(manifest["message"]["bytes"] if manifest["message"] else 0)
+        inbox = dict.fromkeys(range(manifest["agents"]), payload)
+        for _ in range(5000):
+            began = time.perf_counter()
+            agent.send(observation)
+            for _ in range(agent.rounds - 1):
+                agent.reply(inbox)
+            agent.act(inbox)
+            times.append(time.perf_counter() - began)
+        print(f"{method} on {task}: {1e6 * statistics.median(times):.0f} µs", flush=True)
+
+
+if __name__ == "__main__":
+    known = {part.__name__: part for part in (study, workers, report, agents)}
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in sys.argv[1:] or known:
+            known[name](Path(scratch))

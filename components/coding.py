@@ -1,0 +1,117 @@
+"""Packets in few bits. All agents share one code, as they share a message format."""
+
+import torch
+from torch import Tensor
+
+from commrl.components.packets import OWN, OWN_OPEN, PACKET
+from commrl.components.part import Part
+from commrl.core.keys import Key
+
+# The shares of values that a quantiser tries leaving outside its range, at each end.
+_TAILS = (0.0, 0.002, 0.01, 0.04, 0.1, 0.2, 0.3)
+_RANGE_SAMPLES, _CODEBOOK_SAMPLES = 2048, 16_384
+_FIRST_ITERATIONS = 8
+
+
+class Coder(Part):
+    """Replace `key` by what is left of it as `numbers` whole numbers of `bits` each.
+
+    Gradients pass straight through. The code is fitted to what honest agents have lately sent.
+    """
+
+    def __init__(self, numbers: int, bits: int, key: Key = PACKET, honest: Key = OWN) -> None:
+        super().__init__([key, honest, OWN_OPEN], [key])
+        self.numbers, self.bits = numbers, bits
+
+    def compute(self, packet: Tensor, own: Tensor, own_open: Tensor) -> Tensor:
+        coded = self.decode(self.encode(packet.detach()))
+        return coded + (packet - packet.detach()) if packet.requires_grad else coded
+
+    def adapt(self, packet: Tensor, own: Tensor, own_open: Tensor) -> None:
+        if len(sent := own[own_open.squeeze(-1) > 0]) > 1:
+            self.fit(sent)
+
+    def encode(self, packet: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def decode(self, numbers: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def fit(self, packets: Tensor) -> None:
+        raise NotImplementedError
+
+
+class Quantiser(Coder):
+    """Round each value to the nearest of 2^bits even levels from `low` to `high`.
+
+    Each value gets the range with the least squared error, unless `bounds` fixes them.
+    """
+
+    low: Tensor
+    high: Tensor
+
+    def __init__(
+        self, bits: int, width: int, bounds: tuple[float, float] | None = None, **keys: Key
+    ) -> None:
+        super().__init__(width, bits, **keys)
+        self.fixed = bounds is not None
+        low, high = bounds or (-1, 1)
+        self.register_buffer("low", torch.full((width,), float(low)))
+        self.register_buffer("high", torch.full((width,), float(high)))
+
+    def encode(self, packet: Tensor) -> Tensor:
+        share = (packet - self.low) / (self.high - self.low).clamp(min=1e-20)
+        return (share.clamp(0, 1) * (2**self.bits - 1)).round()
+
+    def decode(self, numbers: Tensor) -> Tensor:
+        return self.low + numbers * ((self.high - self.low) / (2**self.bits - 1))
+
+    def fit(self, packets: Tensor) -> None:
+        if self.fixed:
+            return
+        ordered = packets[:: len(packets) // _RANGE_SAMPLES + 1].sort(0).values
+        cuts, errors = [int(tail * len(ordered)) for tail in _TAILS], []
+        for cut in cuts:
+            self.low, self.high = ordered[cut], ordered[-1 - cut]
+            errors.append((self.decode(self.encode(ordered)) - ordered).square().sum(0))
+        best = torch.tensor(cuts, device=ordered.device)[torch.stack(errors).argmin(0)][None]
+        self.low, self.high = ordered.gather(0, best)[0], ordered.flip(0).gather(0, best)[0]
+
+
+class Codebook(Coder):
+    """Send the number of the nearest of 2^bits whole packets, found by k-means.
+
+    It can cost far less than a bit a value, and loses nothing where there are few things to say.
+    """
+
+    words: Tensor
+
+    def __init__(self, bits: int, width: int) -> None:
+        super().__init__(1, bits)
+        self.register_buffer("words", torch.zeros(2**bits, width))
+
+    def encode(self, packet: Tensor) -> Tensor:
+        nearness = packet @ self.words.T - 0.5 * self.words.square().sum(-1)
+        return nearness.argmax(-1, keepdim=True)
+
+    def decode(self, numbers: Tensor) -> Tensor:
+        return self.words[numbers.long().squeeze(-1)]
+
+    def fit(self, packets: Tensor) -> None:
+        packets = packets[:: len(packets) // _CODEBOOK_SAMPLES + 1]
+        for _ in range(2 if self.words.any() else _FIRST_ITERATIONS):
+            nearest = self.encode(packets).squeeze(-1)
+            count = nearest.bincount(minlength=len(self.words)).unsqueeze(-1)
+            total = torch.zeros_like(self.words).index_add_(0, nearest, packets)
+            self.words = (total / count.clamp(min=1)).where(count > 0, self.words)
+            self._reuse((count == 0).nonzero()[:, 0], packets, nearest)
+
+    def _reuse(self, unused: Tensor, packets: Tensor, nearest: Tensor) -> None:
+        """Move unused words onto packets that are served badly, drawn by their squared error."""
+        error, order = (packets - self.words[nearest]).square().sum(-1).sort(stable=True)
+        # Equal errors mark copies of one packet, and one word serves them all.
+        error = error * (
+            error > torch.cat([error.new_full((1,), 1e-8), error[:-1].clamp(min=1e-8)])
+        )
+        if count := min(len(unused), int(error.count_nonzero())):
+            self.words[unused[:count]] = packets[order[error.multinomial(count)]]

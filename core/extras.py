@@ -1,0 +1,16 @@
+"""Packages that come with an extra of commrl."""
+
+import importlib
+from types import ModuleType
+
+from commrl.core.errors import InputError
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import `module`, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f'this needs {error.name}; from commrl\'s folder, run: pip install ".[{extra}]"'
+        ) from None

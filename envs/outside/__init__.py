@@ -1,0 +1,1 @@
+"""Environments that other libraries or users wrote, behind the keys of a built-in task."""

@@ -1,0 +1,1 @@
+"""One agent of a trained team, as models that run without commrl."""

@@ -1,0 +1,207 @@
+"""A team's graph, cut at the channel into the stages that one agent runs.
+
+The agent is the only receiver, and the first of the senders. A part that reads the channel sees
+all N senders, and any other sees this agent alone.
+"""
+
+import copy
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from commrl.components import ObservationEncoder
+from commrl.components.channel import Meter
+from commrl.components.coding import Coder
+from commrl.components.layers import AgentLinear
+from commrl.components.links import Arbiter
+from commrl.components.packets import PACKET, Deliver, Reach
+from commrl.components.part import as_tuple
+from commrl.core import keys
+from commrl.core.errors import InputError
+from commrl.core.keys import Key
+from commrl.pipelines.export.draws import Draws
+from commrl.pipelines.policy import Policy
+from commrl.pipelines.policy.graph import Node
+
+MAX_DRAWS = 1 << 16
+Values = dict[Key, Tensor]
+
+
+def tells_agents_apart(policy: Policy) -> bool:
+    return any(_has_own_weights(module) for module in policy.modules())
+
+
+def _has_own_weights(module: nn.Module) -> bool:
+    if isinstance(module, ObservationEncoder):
+        return module.identity is not None
+    return isinstance(module, AgentLinear) and module.agents is not None
+
+
+def only_agent(policy: Policy, agent: int) -> Policy:
+    """A copy that has this agent's weights alone."""
+    policy = copy.deepcopy(policy)
+    for module in filter(_has_own_weights, policy.modules()):
+        if isinstance(module, AgentLinear):
+            module.agents = None
+        for name, weights in list(module.named_parameters(recurse=False)):
+            setattr(module, name, nn.Parameter(weights[agent].clone()))
+    return policy.requires_grad_(False)
+
+
+class Agent:
+    """`stages` are one `send` for each round and then `act`, with `examples` of their inputs."""
+
+    def __init__(self, policy: Policy, agents: int, obs_size: int, actions: int) -> None:
+        self.policy, self.agents, graph = policy, agents, policy.graph
+        self.head = keys.LOGITS if policy.writes(keys.LOGITS) else keys.ACTION_VALUE
+        # What outlives an episode comes last, so that the rest can be cleared as one slice.
+        slots = sorted(graph.carried, key=lambda slot: graph.carried[slot] in graph.lasting)
+        self.memory = {slot: graph.widths[slot] for slot in slots}
+        self.lasting = sum(w for s, w in self.memory.items() if graph.carried[s] in graph.lasting)
+        coders = (m for m in policy.modules() if isinstance(m, Coder) and PACKET in m.out_keys)
+        self.coder = next(coders, None)
+
+        def each(kind: type) -> list[Node]:
+            return [node for node in graph.nodes if isinstance(node.module, kind)]
+
+        self.meters, self.reaches, self.deliveries = each(Meter), each(Reach), each(Deliver)
+        self.arbiters = each(Arbiter)
+        # The link itself, and a budget's arbiter, are outside the agent.
+        outside = [*self.reaches, *self.deliveries, *self.arbiters]
+        inside = copy.copy(graph)
+        inside.nodes = [node for node in graph.nodes if node not in outside]
+        self.spoken = [self._spoken(index) for index in range(len(self.meters))]
+        self.results = [self.head, *(graph.carried[slot] for slot in self.memory)]
+        wanted = [
+            [*spoken.values(), self.deliveries[i].reads[1]] for i, spoken in enumerate(self.spoken)
+        ]
+        done: list[Node] = []
+        self.nodes: list[list[Node]] = []
+        for slots in [*wanted, self.results]:
+            needed = inside.sources(slots, replay=False, across_steps=False)
+            self.nodes.append([node for node in needed if node not in done])
+            done += self.nodes[-1]
+        self._trace(obs_size, actions)
+
+    def _spoken(self, index: int) -> dict[str, Key]:
+        spoken = {"packet": self.meters[index].reads[1], "sent": self.reaches[index].reads[1]}
+        return spoken | ({"bid": self.arbiters[index].reads[2]} if self.arbiters else {})
+
+    def _trace(self, obs_size: int, actions: int) -> None:
+        """Run a step once, to find what each stage hands on and which draws each node takes."""
+        graph, rounds, others = self.policy.graph, len(self.meters), self.agents - 1
+        self.first_draw: dict[Node, int] = {}
+        self.draws = 0
+        self.examples: list[dict[str, Tensor]] = []
+        self.handed: list[Values] = []
+        values: Values = {}
+        for index in range(rounds + 1):
+            example = {"alive": torch.ones(others, dtype=torch.bool)} if rounds else {}
+            if index == 0:
+                example["observation"] = torch.zeros(obs_size)
+                example["action_mask"] = torch.ones(actions, dtype=torch.bool)
+                example["memory"] = torch.zeros(sum(self.memory.values()))
+            else:
+                packet = self.outputs(index - 1, values)["packet"]
+                example["packets"] = packet.new_zeros(others, len(packet))
+                example["delivered"] = torch.ones(others, dtype=torch.bool)
+                if self.arbiters:
+                    example["denied"] = torch.zeros(1, dtype=torch.bool)
+            self.examples.append(example)
+            self.run(index, values, example | {"uniform": torch.zeros(MAX_DRAWS)})
+            later = [slot for nodes in self.nodes[index + 1 :] for n in nodes for slot in n.reads]
+            later += [
+                s
+                for node in self.reaches[index:] + self.deliveries[index:]
+                for s in node.reads[1:2]
+            ]
+            needed = {*later, *self.results} - {graph.alive}
+            self.handed.append({slot: value for slot, value in values.items() if slot in needed})
+        for index, example in enumerate(self.examples):
+            if index:
+                example["scratch"] = _joined(self.handed[index - 1].values())
+            if self.draws:
+                example["uniform"] = torch.zeros(self.draws)
+
+    def run(self, index: int, values: Values, inputs: dict[str, Tensor]) -> None:
+        """Add stage `index`'s results to `values`, which holds what the stage before handed on."""
+        graph, me = self.policy.graph, torch.ones(1, 1, dtype=torch.bool)
+        everyone = torch.cat([me, inputs["alive"][:, None]]) if "alive" in inputs else me
+        if index == 0:
+            given = {keys.OBSERVATION: "observation", keys.ACTION_MASK: "action_mask"}
+            values |= {s: inputs[given[k]][None] for s, k in graph.inputs.items() if k in given}
+            pieces = inputs["memory"][None].split(list(self.memory.values()), -1)
+            values |= dict(zip(self.memory, pieces, strict=True))
+        else:
+            self._receive(index - 1, values, inputs, everyone)
+        for node in self.nodes[index]:
+            hears = any(keys.path(slot)[0] == "channel" for slot in node.reads)
+            values[graph.alive] = everyone if hears else me
+            if absent := [slot for slot in node.reads if slot not in values]:
+                name = type(node.module).__name__
+                raise InputError(f"cannot export {name}, which reads {keys.name(absent[0])}")
+            first = self.first_draw.setdefault(node, self.draws)
+            with Draws(inputs.get("uniform", me)[None], first) as draws:
+                results = as_tuple(node.function(*[values[slot] for slot in node.reads]))
+            self.draws = max(self.draws, draws.used)
+            for slot, result in zip(node.writes, results, strict=True):
+                values[slot] = result if len(result) == 1 else result[:1]
+
+    def _receive(
+        self, index: int, values: Values, inputs: dict[str, Tensor], alive: Tensor
+    ) -> None:
+        reach, deliver, packets = self.reaches[index], self.deliveries[index], inputs["packets"]
+        if self.coder is not None:
+            packets = self.coder.decode(packets.float())
+        heard = torch.cat([values[reach.reads[1]].bool(), inputs["delivered"][:, None]]) & alive
+        arrived = torch.cat([values[deliver.reads[1]], packets]).where(heard, 0)
+        values[reach.writes[1]], values[deliver.writes[0]] = heard.T, arrived[None]
+        if self.arbiters:
+            values[self.arbiters[index].writes[0]] = inputs["denied"][None]
+
+    def outputs(self, index: int, values: Values) -> dict[str, Tensor]:
+        """All of a stage's outputs but `scratch`."""
+        if index == len(self.spoken):
+            scores, *memory = (values[slot][0] for slot in self.results)
+            action = scores.argmax(-1, keepdim=True)
+            chosen = (torch.arange(len(scores)) == action).float()
+            chances = scores.softmax(-1) if self.head == keys.LOGITS else chosen
+            return {"probabilities": chances, "action": action, "next_memory": _joined(memory)}
+        spoken = {name: values[slot][0] for name, slot in self.spoken[index].items()}
+        if self.coder is not None:
+            spoken["packet"] = self.coder.encode(spoken["packet"]).int()
+        return spoken | {"sent": spoken["sent"] > 0}
+
+
+class Stage(nn.Module):
+    """One of an agent's stages, as a function of the tensors named in `inputs`."""
+
+    def __init__(self, agent: Agent, index: int) -> None:
+        super().__init__()
+        self.weights, self._agent, self._index = agent.policy, agent, index
+        self.inputs = agent.examples[index]
+        self.outputs = self._named(self.inputs)
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        return tuple(self._named(dict(zip(self.inputs, inputs, strict=True))).values())
+
+    def _named(self, inputs: dict[str, Any]) -> dict[str, Tensor]:
+        agent, index = self._agent, self._index
+        values = _parted(inputs["scratch"], agent.handed[index - 1]) if index else {}
+        agent.run(index, values, inputs)
+        outputs = agent.outputs(index, values)
+        if index < len(agent.spoken):
+            outputs["next_scratch"] = _joined(values[slot] for slot in agent.handed[index])
+        return outputs
+
+
+def _joined(tensors: Iterable[Tensor]) -> Tensor:
+    return torch.cat([tensor.flatten().float() for tensor in tensors])
+
+
+def _parted(joined: Tensor, like: Values) -> Values:
+    pieces = joined.split([value.numel() for value in like.values()])
+    pairs = zip(like.items(), pieces, strict=True)
+    return {slot: piece.view(value.shape).to(value.dtype) for (slot, value), piece in pairs}

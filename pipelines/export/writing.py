@@ -1,0 +1,121 @@
+"""The files of an export."""
+
+import logging
+import math
+import shutil
+import tempfile
+import warnings
+from dataclasses import asdict, replace
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from commrl.components.channel import BITS_PER_VALUE
+from commrl.components.packets import Pack
+from commrl.core import keys
+from commrl.core.errors import InputError
+from commrl.core.extras import require
+from commrl.envs import TaskEnv
+from commrl.pipelines.config import Config, link_sections
+from commrl.pipelines.export.stages import Agent, Stage, only_agent, tells_agents_apart
+from commrl.pipelines.policy import Policy
+from commrl.pipelines.run.folder import versions, write_json
+
+FORMAT = 1
+
+
+def deployed(config: Config) -> Config:
+    """Without what the world does to packets. An agent keeps its coding, bids and defences."""
+    kept = {name: getattr(config.channel, name) for name in ("bits", "codebook", "budget")}
+    channel = link_sections.Channel(**kept)
+    return replace(config, channel=channel, liars=link_sections.Liars())
+
+
+def write_export(policy: Policy, config: Config, env: TaskEnv, out: Path) -> dict[str, Any]:
+    """Fill a new or empty folder, all at once. Return its manifest."""
+    require("onnxscript", extra="export")
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(f"{out} is already in use; choose another --out")
+    apart = tells_agents_apart(policy)
+    folders = [f"agent-{index}" if apart else "." for index in range(env.n_agents)]
+    out.resolve().parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=out.resolve().parent) as scratch, torch.no_grad():
+        for index, folder in enumerate(dict.fromkeys(folders)):
+            agent = Agent(only_agent(policy, index), env.n_agents, env.obs_size, env.n_actions)
+            stages = _write_stages(agent, Path(scratch, folder))
+        size = sum(agent.memory.values())
+        manifest = {
+            "format": FORMAT,
+            "method": config.method,
+            "task": config.task,
+            "task_options": asdict(config.env),
+            "agents": env.n_agents,
+            "actions": env.n_actions,
+            "greedy": config.value_based or config.eval.greedy,
+            "draws": agent.draws,
+            "memory": {"size": size, "cleared": size - agent.lasting},
+            "message": _message(agent, config),
+            "models": folders,
+            "stages": stages,
+            "versions": versions(),
+        }
+        runtime = resources.files(__package__) / "runtime.py"
+        Path(scratch, "agent.py").write_bytes(runtime.read_bytes())
+        write_json(Path(scratch, "manifest.json"), manifest)
+        out.mkdir(exist_ok=True)
+        for path in sorted(Path(scratch).iterdir(), key=lambda path: path.suffix == ".json"):
+            shutil.move(path, out)
+    return manifest
+
+
+def _write_stages(agent: Agent, folder: Path) -> list[dict[str, Any]]:
+    folder.mkdir(exist_ok=True)
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    sends = ["send" if index == 0 else f"send-{index + 1}" for index in range(len(agent.spoken))]
+    described = []
+    for index, name in enumerate([*sends, "act"]):
+        stage = Stage(agent, index).eval()
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            program = torch.export.export(stage, tuple(stage.inputs.values()))
+            # Both would be stored: the first as a pickle, the second with this machine's paths.
+            program.example_inputs = None
+            for node in program.graph.nodes:
+                node.meta.pop("stack_trace", None)
+            torch.export.save(program, folder / f"{name}.pt2")
+            names = {"input_names": list(stage.inputs), "output_names": list(stage.outputs)}
+            model = torch.onnx.export(program, **names, verbose=False)
+        assert model is not None
+        for operation in model.model.graph:
+            operation.metadata_props.clear()
+        model.save(folder / f"{name}.onnx")
+        # An operation that it lacks should fail here, and not on the robot.
+        require("onnxruntime", extra="export").InferenceSession(folder / f"{name}.onnx")
+        shapes = {"inputs": _shapes(stage.inputs), "outputs": _shapes(stage.outputs)}
+        described.append({"name": name} | shapes)
+    return described
+
+
+def _shapes(tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
+    return {
+        name: {"shape": list(tensor.shape), "type": str(tensor.dtype).removeprefix("torch.")}
+        for name, tensor in tensors.items()
+    }
+
+
+def _message(agent: Agent, config: Config) -> dict[str, Any] | None:
+    if not agent.spoken:
+        return None
+    layout = next(m for m in agent.policy.modules() if isinstance(m, Pack)).layout
+    coder = agent.coder
+    numbers, bits = (coder.numbers, coder.bits) if coder else (layout.size, BITS_PER_VALUE)
+    return {
+        "fields": {keys.path(key)[-1]: width for key, width in layout.widths.items()},
+        "coding": type(coder).__name__.lower() if coder else "float32",
+        "values": numbers,
+        "bits_per_value": bits,
+        "bits": numbers * bits,
+        "bytes": math.ceil(numbers * bits / 8),
+        "budget": config.channel.budget,
+    }

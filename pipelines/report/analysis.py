@@ -1,0 +1,138 @@
+"""What the runs show, and what a reader must know before believing it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from commrl.core.errors import unknown_name
+from commrl.pipelines.report.results import Result, Results, Seeds
+from commrl.pipelines.report.statistics import (
+    Estimate,
+    mean_interval,
+    stratified_interquartile_mean,
+)
+from commrl.pipelines.run.metrics import HEADLINE
+
+SEEDS_TO_TELL = 3  # with fewer, no difference gets a verdict
+SEEDS_TO_TRUST = 5
+
+
+@dataclass(frozen=True)
+class Row:
+    """One label on one arena. `difference` is its return less the baseline's, seed by seed."""
+
+    arena: str
+    label: str
+    seeds: Seeds
+    scores: dict[str, Estimate]
+    difference: Estimate | None
+    verdict: str
+
+    @property
+    def first(self) -> Result:
+        return next(iter(self.seeds.values()))
+
+
+@dataclass(frozen=True)
+class Analysis:
+    rows: list[Row]
+    overall: dict[str, Estimate]  # by label: the interquartile mean of normalised returns
+    baseline: str | None
+    notes: list[str]
+    missing: list[str]
+
+    def by_arena(self) -> dict[str, list[Row]]:
+        arenas: dict[str, list[Row]] = {}
+        for row in self.rows:
+            arenas.setdefault(row.arena, []).append(row)
+        return arenas
+
+
+def analyse(results: Results, baseline: str | None = None) -> Analysis:
+    """Compare with `baseline`: by default the study's, or else `silent` if it was run."""
+    labels = results.labels
+    if baseline is not None and baseline not in labels:
+        raise unknown_name("baseline", baseline, labels)
+    baseline = baseline or results.baseline or ("silent" if "silent" in labels else None)
+    rows = [
+        Row(arena, label, seeds, _scores(seeds), *_against(seeds, group.get(baseline or "")))
+        for arena, group in results.groups.items()
+        for label, seeds in group.items()
+    ]
+    overall = _overall(results)
+    analysis = Analysis(rows, overall, baseline, [], results.missing)
+    for arena, compared in analysis.by_arena().items():
+        analysis.notes.extend(f"{arena}: {note}" for note in _caveats(compared))
+    if left_out := [label for label in labels if label not in overall]:
+        analysis.notes.append(f"Not on every task, so not in the overall score: {_few(left_out)}.")
+    return analysis
+
+
+def _scores(seeds: Seeds) -> dict[str, Estimate]:
+    table = mean_interval([[run.scores[name] for name in HEADLINE] for run in seeds.values()])
+    return {name: Estimate(*column) for name, *column in zip(HEADLINE, *table, strict=True)}
+
+
+def _against(seeds: Seeds, baseline: Seeds | None) -> tuple[Estimate | None, str]:
+    if baseline is None or baseline is seeds:
+        return None, "baseline" if baseline else ""
+    differences = [
+        run.scores["return"] - baseline[seed].scores["return"]
+        for seed, run in seeds.items()
+        if seed in baseline and _episodes(run) == _episodes(baseline[seed])
+    ]
+    if not differences:
+        return None, "no shared episodes"
+    difference = mean_interval(differences)
+    if len(differences) < SEEDS_TO_TELL:
+        return difference, "too few seeds"
+    return (
+        difference,
+        "better" if difference.low > 0 else "worse" if difference.high < 0 else "cannot tell",
+    )
+
+
+def _episodes(run: Result) -> tuple:
+    """With the seed, what decides the episodes of a run's last evaluation."""
+    task = {k: v for k, v in run.settings.items() if k == "task" or k.startswith("env.")}
+    return task, run.scores["episodes"], run.settings["device"].partition(":")[0]
+
+
+def _overall(results: Results) -> dict[str, Estimate]:
+    normalised: dict[str, list[np.ndarray]] = {label: [] for label in results.labels}
+    for group in results.groups.values():
+        returns = {k: np.array([r.scores["return"] for r in v.values()]) for k, v in group.items()}
+        pooled = np.concatenate(list(returns.values()))
+        for label, values in returns.items():
+            normalised[label].append((values - pooled.min()) / (np.ptp(pooled) or 1))
+    return {
+        label: stratified_interquartile_mean(tasks)
+        for label, tasks in normalised.items()
+        if len(tasks) == len(results.groups)
+    }
+
+
+def _caveats(rows: list[Row]) -> Iterator[str]:
+    if few := [
+        f"{row.label} ({len(row.seeds)})" for row in rows if len(row.seeds) < SEEDS_TO_TRUST
+    ]:
+        yield f"too few seeds to tell small differences; use {SEEDS_TO_TRUST} or more: {_few(few)}."
+    differing = {
+        "the runs differ in budget": lambda run: f"{run.settings['frames']:,} frames",
+        "the runs learn from different returns, which can matter more than the method": (
+            lambda run: run.return_type
+        ),
+    }
+    for note, describe in differing.items():
+        kinds: dict[str, dict[str, None]] = {}
+        for row in rows:
+            for run in row.seeds.values():
+                kinds.setdefault(describe(run), {})[row.label] = None
+        if len(kinds) > 1:
+            yield f"{note}: {_few([f'{k} for {_few(list(v))}' for k, v in kinds.items()], '; ')}."
+
+
+def _few(items: list[str], separator: str = ", ", most: int = 6) -> str:
+    rest = f" and {len(items) - most} more" if len(items) > most else ""
+    return separator.join(items[:most]) + rest

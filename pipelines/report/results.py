@@ -1,0 +1,148 @@
+"""Reading a folder's runs, grouped by what they compare. Only text files are read."""
+
+import csv
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from commrl.core.errors import InputError
+from commrl.core.settings import flatten
+from commrl.pipelines.config import names
+from commrl.pipelines.run.folder import FORMAT, RunFolder
+from commrl.pipelines.run.metrics import HEADLINE
+from commrl.pipelines.study.folder import STRESS, StudyFolder, read_json
+
+# Runs that differ only in these are seeds of one experiment.
+_INCIDENTAL = ("seed", "device", "threads", "log.")
+_MAX_SHOWN = 3
+
+
+@dataclass(frozen=True)
+class Result:
+    """A finished run. Its score is its last evaluation, never its best."""
+
+    settings: dict[str, Any]
+    scores: dict[str, float]
+    curves: dict[str, list[float]]
+    stress: dict[str, dict[str, float]]
+
+    @property
+    def return_type(self) -> str:
+        team = self.settings["learner"] in names.VALUE_LEARNERS
+        return "team" if team else self.settings["pg.returns"]
+
+
+Seeds = dict[int, Result]
+
+
+@dataclass
+class Results:
+    """`groups[arena][label]` holds the finished seeds; `missing` says what became of the rest."""
+
+    groups: dict[str, dict[str, Seeds]] = field(default_factory=dict)
+    missing: list[str] = field(default_factory=list)
+    baseline: str | None = None
+
+    @property
+    def labels(self) -> list[str]:
+        return list(dict.fromkeys(label for arena in self.groups.values() for label in arena))
+
+    def add(self, arena: str, label: str, result: Result) -> bool:
+        seeds = self.groups.setdefault(arena, {}).setdefault(label, {})
+        return seeds.setdefault(result.settings["seed"], result) is result
+
+
+def read_results(path: Path) -> Results:
+    """A study's runs, or if `path` is no study, all the runs in or under it."""
+    if not path.is_dir():
+        raise InputError(f"there is no folder {path}")
+    study = StudyFolder(path)
+    results = _of_study(study) if study.manifest.exists() else _of_loose_runs(path)
+    if not results.groups:
+        raise InputError("\n".join([f"{path} holds no finished run", *results.missing[:10]]))
+    return results
+
+
+def _of_study(study: StudyFolder) -> Results:
+    manifest = study.read_manifest()
+    results = Results(baseline=manifest.get("baseline"))
+    for run in manifest["runs"]:
+        try:
+            arena, label, seed, folder = (str(run[k]) for k in ("arena", "label", "seed", "folder"))
+        except (KeyError, TypeError):
+            raise InputError(f"{study.manifest} is damaged or is not commrl's") from None
+        if not (study.path / folder).resolve().is_relative_to(study.path.resolve()):
+            raise InputError(f"{study.manifest} names a run outside its folder: {folder!r}")
+        name = f"{label} on {arena}, seed {seed}"
+        if (error := study.error_file(folder)).is_file():
+            cause = error.read_text(encoding="utf-8").strip().rpartition("\n")[2]
+            results.missing.append(f"{name} failed: {cause}")
+        for result in _read(study.path / folder, name, results, explained=error.is_file()):
+            results.add(arena, label, result)
+    return results
+
+
+def _of_loose_runs(path: Path) -> Results:
+    results, kinds = Results(), defaultdict(list)
+    for config in sorted(path.rglob("config.json")):
+        name = config.parent.relative_to(path.parent).as_posix()
+        for result in _read(config.parent, name, results):
+            kinds[result.settings["task"], result.settings["method"]].append((name, result))
+    for (task, method), runs in kinds.items():
+        on_task = [result for (t, _), others in kinds.items() if t == task for _, result in others]
+        of_task = [key for key in _varying(on_task) if key.startswith("env.")]
+        of_method = [key for key in _varying([result for _, result in runs]) if key not in of_task]
+        labels: dict[tuple, str] = {}
+        for name, result in runs:
+            values = tuple(result.settings.get(key) for key in of_method)
+            # Too many differences to list: the first such run lends its name.
+            listed = _named(method, of_method, result) if len(of_method) <= _MAX_SHOWN else name
+            if not results.add(
+                _named(task, of_task, result), labels.setdefault(values, listed), result
+            ):
+                results.missing.append(f"{name} repeats another run's settings and seed")
+    return results
+
+
+def _varying(runs: list[Result]) -> list[str]:
+    keys = dict.fromkeys(key for run in runs for key in run.settings)
+    # A budget is enough to tell runs apart, and the schedule follows it.
+    varying = [key for key in keys if len({repr(run.settings.get(key)) for run in runs}) > 1]
+    followers = {"train.schedule_frames"} if "frames" in varying else set()
+    return [key for key in varying if not key.startswith(_INCIDENTAL) and key not in followers]
+
+
+def _named(base: str, keys: list[str], run: Result) -> str:
+    return " ".join([base, *(f"{key}={run.settings.get(key)}" for key in keys)])
+
+
+def _read(path: Path, name: str, results: Results, explained: bool = False) -> Iterator[Result]:
+    """The run in `path`, or nothing but a line in `results.missing`."""
+    folder = RunFolder(path)
+    try:
+        summary = read_json(folder.summary)
+        if not summary.get("finished"):
+            if not explained:
+                state = "is unfinished" if folder.config.exists() else "has not started"
+                results.missing.append(f"{name} {state}")
+            return
+        record = read_json(folder.config)
+        if record["format"] > FORMAT:
+            raise InputError(f"it has format {record['format']}; upgrade commrl")
+        with folder.metrics.open(newline="", encoding="utf-8-sig") as file:
+            header, *rows = filter(None, csv.reader(file))
+        curves = {
+            column: [float(cell or math.nan) for cell in cells]
+            for column, cells in zip(header, zip(*rows, strict=True), strict=True)
+            if not column.startswith("train/")
+        }
+        scores = {key: float(summary[key]) for key in (*HEADLINE, "frames", "episodes")}
+        settings = flatten(record["settings"]) | {"recipe": record["recipe"]}
+        if not {"frames", "return"} <= curves.keys():
+            raise InputError(f"{folder.metrics.name} lacks frames or return")
+        yield Result(settings, scores, curves, read_json(path / STRESS))
+    except (OSError, ValueError, KeyError, TypeError, csv.Error) as error:
+        results.missing.append(f"{name} cannot be read: {error}")

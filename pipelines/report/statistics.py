@@ -1,0 +1,52 @@
+"""95% intervals over seeds. A seed is the unit: the episodes of one run are not independent."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy import special
+
+LEVEL = 0.95
+RESAMPLES = 4000
+
+
+class Estimate(NamedTuple):
+    """Numbers, or arrays of one shape. `low` and `high` are NaN where there is no interval."""
+
+    value: Any
+    low: Any
+    high: Any
+
+
+def mean_interval(samples: ArrayLike) -> Estimate:
+    """The mean over the first axis, with Student's t interval."""
+    values = np.asarray(samples, float)
+    mean, count = values.mean(0), len(values)
+    if count < 2:
+        return Estimate(mean, mean * np.nan, mean * np.nan)
+    half = special.stdtrit(count - 1, (1 + LEVEL) / 2) * values.std(0, ddof=1) / np.sqrt(count)
+    return Estimate(mean, mean - half, mean + half)
+
+
+def interquartile_mean(values: np.ndarray) -> np.ndarray:
+    """The mean of the middle half, along the last axis."""
+    cut = values.shape[-1] // 4
+    return np.sort(values)[..., cut : values.shape[-1] - cut].mean(-1)
+
+
+def stratified_interquartile_mean(tasks: Sequence[ArrayLike], seed: int = 0) -> Estimate:
+    """The interquartile mean of all tasks' runs, with a bootstrap over the seeds within each.
+
+    A plain percentile interval is too narrow with few seeds, so its tails are those of Hesterberg's
+    expanded interval, which matches Student's t.
+    """
+    scores = [np.asarray(task, float) for task in tasks]
+    value, fewest = interquartile_mean(np.concatenate(scores)), min(map(len, scores))
+    if fewest < 2:
+        return Estimate(value, np.nan, np.nan)
+    generator = np.random.default_rng(seed)
+    drawn = np.hstack([generator.choice(task, (RESAMPLES, len(task))) for task in scores])
+    freedom = sum(len(task) - 1 for task in scores)
+    reach = special.stdtrit(freedom, (1 + LEVEL) / 2) * np.sqrt(fewest / (fewest - 1))
+    return Estimate(value, *np.quantile(interquartile_mean(drawn), special.ndtr([-reach, reach])))

@@ -1,0 +1,48 @@
+"""The files of a study."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from commrl.core.errors import InputError
+from commrl.pipelines.run.folder import Folder, write_json
+
+FORMAT = 1
+STRESS = "stress.json"  # in a run's folder: scores by the change that they were measured under
+UNSTRESSED = "none"
+
+
+def stress_name(setting: str, value: Any) -> str:
+    return f"{setting}={value}"
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A record that commrl wrote, or {} if it has not yet."""
+    if not path.is_file():
+        return {}
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{path} is damaged or is not commrl's ({error})") from None
+
+
+class StudyFolder(Folder):
+    """`study.json` lists the runs under `runs/`. A failed run has its error beside its folder."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        self.manifest = self.marker = self.path / "study.json"
+
+    def error_file(self, run: str) -> Path:
+        return self.path / f"{run}.error.txt"
+
+    def write_manifest(self, runs: list[dict[str, Any]], baseline: str | None) -> None:
+        write_json(self.manifest, {"format": FORMAT, "baseline": baseline, "runs": runs})
+
+    def read_manifest(self) -> dict[str, Any]:
+        record = read_json(self.manifest)
+        if not isinstance(record.get("format"), int) or "runs" not in record:
+            raise InputError(f"{self.manifest} is damaged or is not commrl's")
+        if record["format"] > FORMAT:
+            raise InputError(f"{self.manifest} has format {record['format']}; upgrade commrl")
+        return record

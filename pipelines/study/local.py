@@ -1,0 +1,86 @@
+"""Running a study's jobs on this machine, each in a process of its own."""
+
+import gc
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Callable, Sequence
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from commrl.pipelines.study.plan import Job
+from commrl.pipelines.study.pool import Outcome, Work, attempt
+
+BYTES_PER_WORKER = 1_200_000_000  # the largest default run
+WORKERS_PER_GPU = 4  # one small network leaves most of a GPU idle
+
+
+def devices_for(device: str) -> list[str]:
+    """Plain `cuda` means every GPU."""
+    return [f"cuda:{i}" for i in range(torch.cuda.device_count())] if device == "cuda" else [device]
+
+
+def default_workers(threads: int, devices: Sequence[str]) -> int:
+    """As many as the cores, the memory and any GPUs allow."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    limits = [(cores or 1) // threads, psutil.virtual_memory().available // BYTES_PER_WORKER]
+    return max(1, min(limits + [WORKERS_PER_GPU * len(devices)] * ("cpu" not in devices)))
+
+
+class LocalPool:
+    def __init__(self, work: Work, home: Path, size: int, devices: Sequence[str]) -> None:
+        self.size, self._work, self._home, self._devices = size, work, home, devices
+        self._running: dict[int, tuple[Job, Any, Any, str]] = {}
+        self._context: Any = multiprocessing.get_context("spawn")
+        if "forkserver" in multiprocessing.get_all_start_methods():
+            # Workers then start as copies of one process that has already imported torch.
+            self._context = multiprocessing.get_context("forkserver")
+            self._context.set_forkserver_preload([work.__module__, "matplotlib.figure"])
+
+    def start(self, job: Job, folder: Path) -> None:
+        busy = [device for *_, device in self._running.values()]
+        device = min(self._devices, key=busy.count)
+        answer, reply = self._context.Pipe(duplex=False)
+        arguments = (reply, self._work, job, folder, self._home, device)
+        process = self._context.Process(target=_serve, args=arguments)
+        process.start()
+        reply.close()
+        self._running[process.sentinel] = (job, process, answer, device)
+
+    def wait(self, seconds: float) -> list[tuple[Job, Outcome]]:
+        ended = []
+        for sentinel in wait(list(self._running), seconds):
+            job, process, answer, _ = self._running.pop(sentinel)  # type: ignore[call-overload]
+            process.join()
+            try:
+                ended.append((job, answer.recv()))
+            except EOFError:
+                ended.append((job, Outcome("died", f"its process ended with {process.exitcode}")))
+        return ended
+
+    def close(self) -> None:
+        """Ask the workers to save and stop, and wait for them."""
+        for _, process, _, _ in self._running.values():
+            process.terminate()
+        for _, process, _, _ in self._running.values():
+            process.join()
+
+
+def _serve(reply: Any, work: Callable[..., None], *arguments: Any) -> None:
+    gc.freeze()
+    if hasattr(os, "setsid"):  # so that Ctrl-C reaches it once, through the sweep
+        os.setsid()
+    threading.Thread(target=_follow_parent, daemon=True).start()
+    reply.send(attempt(work, *arguments))
+
+
+def _follow_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    signal.raise_signal(signal.SIGTERM)

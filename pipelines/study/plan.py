@@ -1,0 +1,200 @@
+"""From a study file to its runs."""
+
+import hashlib
+import json
+import math
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from commrl.core.errors import InputError, unknown_name
+from commrl.core.settings import flatten
+from commrl.pipelines.config import read_toml, resolve
+
+MAX_RUNS = 100_000
+MAX_NAME = 100
+KEYS = ("methods", "tasks", "seeds", "baseline", "settings", "grid", "stress")
+STRESS = {"channel.loss": [0.1, 0.3, 0.6], "liars.kind": ["muted", "random", "inverted"]}
+# These change where a run is trained, and not what it is.
+_PLACEMENT = ("device", "threads")
+
+
+@dataclass(frozen=True)
+class Job:
+    """One run of a study. `label` names what is compared, and `arena` where."""
+
+    label: str
+    arena: str
+    seed: int
+    method: str
+    task: str
+    settings: dict[str, Any]
+    recipe: Path | None
+    stress: tuple[tuple[str, Any], ...]
+    group: str  # the folder of this run and its other seeds
+
+    @property
+    def folder(self) -> str:
+        return f"{self.group}/seed-{self.seed}"
+
+    def __str__(self) -> str:
+        return f"{self.label} on {self.arena}, seed {self.seed}"
+
+
+@dataclass(frozen=True)
+class Study:
+    variants: list[Job]  # with the first seed
+    seeds: list[int]
+    baseline: str | None
+    home: Path  # where the user's own files are found
+
+    def jobs(self) -> list[Job]:
+        """Seed by seed, so that a sweep cut short still compares everything."""
+        return [replace(variant, seed=seed) for seed in self.seeds for variant in self.variants]
+
+
+@dataclass(frozen=True)
+class _Entry:
+    name: str
+    kind: str
+    settings: dict[str, Any]
+    grid: dict[str, list[Any]]
+    recipe: Path | None
+
+
+def read_study(path: Path) -> Study:
+    """Read and expand a study file. An error names the file and the key."""
+    content = read_toml(path)
+    try:
+        return _study(content, path.resolve().parent)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def _study(content: Mapping[str, Any], home: Path) -> Study:
+    _only(content, KEYS, "key")
+    methods, tasks = (
+        [_entry(item, kind, home) for item in _list(content, f"{kind}s")]
+        for kind in ("method", "task")
+    )
+    seeds = _seeds(content)
+    shared, grid = _table(content, "settings"), _grid(content, "grid")
+
+    def points(entries: list[_Entry]) -> int:
+        return sum(math.prod(map(len, entry.grid.values())) for entry in entries)
+
+    count = points(methods) * points(tasks) * math.prod(map(len, grid.values())) * len(seeds)
+    if count > MAX_RUNS:
+        raise InputError(f"the study has {count:,} runs, and the limit is {MAX_RUNS:,}")
+    tests = STRESS if "stress" not in content else _grid(content, "stress")
+    stress = tuple((name, value) for name, values in tests.items() for value in values)
+    variants: dict[tuple[str, str], Job] = {}
+    for method, task in product(methods, tasks):
+        for job in _variants(method, task, shared, grid, seeds[0], stress):
+            if variants.setdefault((job.label, job.arena), job) != job:
+                raise InputError(f"{job.label!r} on {job.arena!r} has two meanings; rename one")
+    labels = list(dict.fromkeys(label for label, _ in variants))
+    baseline = content.get("baseline")
+    if baseline is not None and baseline not in labels:
+        raise unknown_name("baseline", str(baseline), labels)
+    return Study(list(variants.values()), seeds, baseline, home)
+
+
+def _variants(
+    method: _Entry,
+    task: _Entry,
+    shared: dict[str, Any],
+    grid: dict[str, list[Any]],
+    seed: int,
+    stress: tuple[tuple[str, Any], ...],
+) -> Iterator[Job]:
+    own = task.settings | method.settings
+    axes = {k: v for k, v in grid.items() if k not in own} | task.grid | method.grid
+    if "seed" in shared | own | axes:
+        raise InputError("seed cannot be a setting; list it under seeds")
+    code = hashlib.sha256(method.recipe.read_bytes()).hexdigest() if method.recipe else None
+    for values in product(*axes.values()):
+        point = dict(zip(axes, values, strict=True))
+        try:
+            config = resolve(method.kind, task.kind, shared, own, point)
+        except InputError as error:
+            raise InputError(f"{method.name} on {task.name}: {error}") from None
+        # A method that ignores an axis runs once, not once for each of its values.
+        unused = set() if method.recipe else config.unused_sections
+        point = {k: v for k, v in point.items() if k.partition(".")[0] not in unused}
+        of_task = {k: v for k, v in point.items() if k.startswith("env.") or k in task.grid}
+        label = _name(method.name, {k: v for k, v in point.items() if k not in of_task})
+        arena, settings = _name(task.name, of_task), shared | own | point
+        meaning = {k: v for k, v in settings.items() if k not in _PLACEMENT}
+        # Whatever decides a run's result also decides its folder, so an edited study mixes nothing.
+        identity = json.dumps([method.kind, task.kind, meaning, code], sort_keys=True, default=str)
+        digest = hashlib.sha256(identity.encode()).hexdigest()[:12]
+        group = f"runs/{_slug(task.kind)}/{_slug(method.kind)}-{digest}"
+        yield Job(
+            label, arena, seed, method.kind, task.kind, settings, method.recipe, stress, group
+        )
+
+
+def _entry(item: Any, kind: str, home: Path) -> _Entry:
+    item = {kind: item} if isinstance(item, str) else item
+    if not isinstance(item, dict) or not isinstance(item.get(kind), str):
+        raise InputError(f"each of {kind}s must be a name, or a table with {kind} = NAME: {item!r}")
+    _only(item, [kind, "name", "settings", "grid", *["recipe"] * (kind == "method")], f"{kind} key")
+    recipe = home / str(item["recipe"]).replace("\\", "/") if "recipe" in item else None
+    if recipe and not recipe.is_file():
+        raise InputError(f"there is no recipe file {recipe}")
+    name = item.get("name", recipe.stem if recipe else item[kind].strip())
+    if not (isinstance(name, str) and name.isprintable() and 0 < len(name.strip()) <= MAX_NAME):
+        raise InputError(f"name must be 1 to {MAX_NAME} printable characters, got {name!r}")
+    return _Entry(name, item[kind].strip(), _table(item, "settings"), _grid(item, "grid"), recipe)
+
+
+def _seeds(content: Mapping[str, Any]) -> list[int]:
+    if "seeds" in content and not isinstance(content["seeds"], list):
+        raise InputError(f"seeds must be a list, such as [1, 2, 3]; got {content['seeds']!r}")
+    seeds = _list(content, "seeds")
+    for seed in seeds:
+        if type(seed) is not int or not 0 <= seed < 2**32:
+            raise InputError(f"seeds must be whole numbers from 0 to {2**32 - 1}, got {seed!r}")
+    if len(set(seeds)) < len(seeds):
+        raise InputError("seeds has a number twice, which would count one run as two")
+    return seeds
+
+
+def _list(table: Mapping[str, Any], key: str) -> list[Any]:
+    items = table.get(key, [])
+    if items == []:
+        raise InputError(f"{key} is missing or empty; it belongs above any [table]")
+    return items if isinstance(items, list) else [items]
+
+
+def _table(table: Mapping[str, Any], key: str) -> dict[str, Any]:
+    if not isinstance(found := table.get(key, {}), dict):
+        raise InputError(f"{key} must be a table, as in [{key}]; got {found!r}")
+    return flatten(found)
+
+
+def _grid(table: Mapping[str, Any], key: str) -> dict[str, list[Any]]:
+    axes = _table(table, key)
+    for name, values in axes.items():
+        if not isinstance(values, list) or not values:
+            raise InputError(f"{key}.{name} must be a list of values, got {values!r}")
+    return axes
+
+
+def _only(table: Mapping[str, Any], known: Any, kind: str) -> None:
+    for key in table:
+        if key not in known:
+            raise InputError(f"{unknown_name(kind, key, known)} Run settings go under settings.")
+
+
+def _name(base: str, point: Mapping[str, Any]) -> str:
+    shown = (f"{k}={str(v).lower() if isinstance(v, bool) else v}" for k, v in point.items())
+    return " ".join([base, *shown])
+
+
+def _slug(name: str) -> str:
+    return re.sub(r"\W+", "-", name, flags=re.ASCII).strip("-")[:60]

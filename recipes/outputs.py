@@ -1,0 +1,55 @@
+"""A trained run as a picture or a deployable agent: `commrl render` and `commrl export`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from commrl.core.errors import InputError
+from commrl.core.settings import override
+from commrl.pipelines.export.writing import deployed, write_export
+from commrl.pipelines.render.drawing import write_gif
+from commrl.pipelines.render.recording import record
+from commrl.pipelines.run.folder import RunFolder, replacing
+from commrl.recipes import api
+from commrl.recipes.api import File
+
+
+def render(
+    folder: File,
+    *settings: Mapping[str, Any],
+    out: File,
+    seed: int | None = None,
+    recipe: File | None = None,
+    task: str | None = None,
+) -> int:
+    """Draw the episode that `seed` picks, under `settings` as in `api.load`. Return its steps."""
+    if (path := Path(out)).suffix.lower() != ".gif":
+        raise InputError(f"--out must name a .gif file, got {out}")
+    stock = RunFolder(folder).read_config()[0].task.startswith("pettingzoo/")
+    drawn = {"env.render_mode": "rgb_array"} if stock else {}
+    policy, config = api.load(folder, drawn, *settings, recipe=recipe, task=task)
+    moments = record(
+        policy, config, config.seed if seed is None else override(config, {"seed": seed}).seed
+    )
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as file:
+        write_gif(file, moments, f"{config.method} on {config.task}")
+    return len(moments) - 1
+
+
+def export(
+    folder: File,
+    *settings: Mapping[str, Any],
+    out: File,
+    recipe: File | None = None,
+    task: str | None = None,
+) -> dict[str, Any]:
+    """Write one agent's models, or each agent's if they differ, and return the manifest.
+
+    `settings` may change the team's size, the channel's coding and budget, and the defence.
+    """
+    stored = RunFolder(folder)
+    trained, found = api.open_run(stored, recipe, task, {"device": "cpu"})
+    config = deployed(api.changed(trained, *settings))
+    policy, env = api.restored(stored, config, found, packets=True)
+    return write_export(policy, config, env, Path(out))

@@ -1,0 +1,79 @@
+"""Liars do harm, and what a poor link teaches: small runs with values to check."""
+
+import json
+
+import pytest
+from support import SMALL
+
+from commrl import envs
+from commrl.core.errors import InputError
+from commrl.pipelines.run import RunFolder
+from commrl.recipes import adversary, api
+from commrl.recipes.attack import attack
+
+FEW = {"eval.episodes": 256, "eval.points": 1}
+
+
+@pytest.fixture(scope="module")
+def team(tmp_path_factory):
+    out = tmp_path_factory.mktemp("team")
+    assert (
+        api.train("immac", "beacon", FEW, {"gate.rate": 0.1}, out=out, quiet=True)["return"] > 0.97
+    )
+    return out
+
+
+def test_an_attack_trains_a_harmful_liar_and_leaves_the_team_alone(team, tmp_path):
+    before = RunFolder(team).checkpoint.read_bytes()
+    report = attack(team, {"defence.clip": 0.9}, out=tmp_path, frames=20_000, quiet=True)
+    assert report == json.loads((tmp_path / "attack.json").read_text())
+    score = {name: row["undefended"]["honest_return"] for name, row in report["liars"].items()}
+    # Muted, the liar keeps its cue to itself in a quarter of the episodes.
+    assert score["muted"] == pytest.approx(0.75 + 0.25 / 5, abs=0.08)
+    assert score["learned"] < score["muted"] - 0.3 and score["inflating"] < score["muted"]
+    worst = report["worst"]["undefended"]
+    assert report["damage"]["undefended"] == score["muted"] - score[worst]
+    assert report["liars"]["inflating"]["defended"]["honest_return"] > score["inflating"] + 0.1
+
+    assert RunFolder(team).checkpoint.read_bytes() == before
+    frozen, trained = (
+        RunFolder(p).read_checkpoint()["policy"] for p in (tmp_path / "learned", team)
+    )
+    assert all(frozen[name].equal(weights) for name, weights in trained.items())
+
+
+def test_a_trained_team_meets_links_that_it_never_saw(team):
+    def score(settings):
+        return api.evaluate(team, settings)["return"]
+
+    assert score({"channel.bits": 8}) > 0.97 and score({"channel.loss": 1}) < 0.46
+    # The witness knows, and each of the others hears the cue or guesses.
+    assert score({"channel.loss": 0.5}) == pytest.approx(0.25 + 0.75 * 0.6, abs=0.07)
+    with pytest.raises(InputError, match="holds no such learned liar"):
+        score({"liars.count": 1})
+
+
+def test_a_budget_added_to_a_method_with_no_importance_finds_the_cue(tmp_path):
+    api.train("commnet", "beacon", FEW, {"frames": 1}, out=tmp_path, quiet=True)
+    policy, _ = api.load(tmp_path, {"channel.budget": 1})
+    steps = envs.make("beacon", 200).rollout(4, policy)
+    cued = steps["agents", "observation"][..., -5:].any(-1)
+    assert steps["agents", "sent"][cued].float().mean() > 0.8  # by lot, it would be 0.25
+
+
+def test_messages_learn_with_no_reward_by_guessing_observations(tmp_path):
+    settings = {"train.task_weight": 0, "train.guess_observations": 1, "frames": 60_000}
+    errors = {}
+    for method in ("gin", "silent"):
+        more = {"learner": "reinforce", "train.envs": 32, "eval.points": 4}
+        api.train(method, "beacon", FEW, settings, more, out=tmp_path / method, quiet=True)
+        last = RunFolder(tmp_path / method).read_checkpoint()["history"]["rows"][-1]
+        errors[method] = last["train/loss_observations"]
+    # Unheard, the mean of three agents' symbols has a variance of ¾ / 3.
+    assert errors["gin"] < 0.15 < 0.24 < errors["silent"]
+
+
+def test_the_adversary_recipe_has_a_muted_control_for_each_team(tmp_path, capsys):
+    adversary.experiment(tmp_path, SMALL | {"frames": 1, "defence.warmup": 0})
+    rows = [line.split()[:2] for line in capsys.readouterr().out.splitlines()[1:]]
+    assert rows == [[team, liar] for team in adversary.TEAMS for liar in ("learned", "muted")]

@@ -1,0 +1,153 @@
+"""Exported agents against the policy that they came from."""
+
+import json
+import runpy
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from support import SMALL
+
+from commrl import envs
+from commrl.components.links import DENIED
+from commrl.core import keys
+from commrl.core.errors import InputError
+from commrl.pipelines.config import names
+from commrl.pipelines.export import runtime
+from commrl.pipelines.export.draws import Draws
+from commrl.pipelines.policy.graph import run
+from commrl.recipes import api, outputs
+
+pytest.importorskip("onnxscript")
+
+CARS = ("traffic-junction/easy", {"env.add_rate": 0.5, "env.slots": 3})
+DEFENDED = {"defence.reliability": True, "defence.alike": True, "defence.rate": 0.2}
+CASES = [(method, *CARS) for method in names.METHODS]
+CASES += [
+    ("gin", "beacon", DEFENDED | {"defence.warmup": 0, "channel.bits": 4, "message.rounds": 1}),
+    ("immac", "beacon", {"channel.budget": 1, "defence.average": "median", "defence.clip": 0.8}),
+    ("ic3net", "beacon", {"preset": "paper", "model.shared": False, "env.agents": 2}),
+    (
+        "tarmac",
+        "beacon",
+        {"channel.codebook": 8, "message.rounds": 2, "model.agent_id": True, "env.agents": 2},
+    ),
+]
+
+
+def exported(folder, method, task, settings):
+    api.train(method, task, SMALL, settings, {"frames": 300}, out=folder / "run", quiet=True)
+    return outputs.export(folder / "run", out=folder / "export")
+
+
+class Given:
+    """Stands in for an agent's generator, so that it draws what the policy drew."""
+
+    def __init__(self, uniform):
+        self.uniform = uniform
+
+    def random(self, *unused):
+        return self.uniform
+
+    def choice(self, *unused, p):
+        return 0
+
+
+def team_step(policy, now, state, uniform):
+    """The whole team's step, with each agent's draws taken from its row of `uniform`."""
+    values = policy._step([], now, state)
+    with Draws(uniform) as draws:
+        for node in policy.graph.nodes:
+            outside = {DENIED, keys.ACTION} & set(node.module.out_keys)
+            used = draws.used
+            run([node], values)
+            draws.used = used if outside else draws.used
+    return values
+
+
+@pytest.mark.parametrize(("method", "task", "settings"), CASES, ids=str)
+@torch.no_grad()
+def test_exported_agents_act_as_the_team_does_and_send_its_bits(tmp_path, method, task, settings):
+    with torch.enable_grad():
+        manifest = exported(tmp_path, method, task, settings)
+    policy, config = api.load(tmp_path / "run")
+    env, count = envs.make(task, 1, 5, **manifest["task_options"]), manifest["agents"]
+    agent_class = runpy.run_path(str(tmp_path / "export" / "agent.py"))["Agent"]
+    agents = [agent_class(tmp_path / "export", index) for index in range(count)]
+    state, reported, passed = {}, 0, 0
+    now = env.reset()
+    for _ in range(2 * env.horizon):
+        uniform = torch.rand(1, count, manifest["draws"] + 8)
+        values = team_step(policy, now, state, uniform)
+        state = {key: values[key] for key in policy.graph.carried.values()}
+        alive, inbox, bids = now[keys.ALIVE].flatten().numpy(), {}, 0
+        living = {index: agents[index] for index in alive.nonzero()[0]}
+        for index, agent in living.items():
+            if now[keys.IS_INIT][0, index]:
+                agent.reset()
+            agent.generator = Given(uniform[0, index, : manifest["draws"]].numpy())
+            inbox[index] = agent.send(now[keys.OBSERVATION][0, index].numpy(), alive)
+        if config.channel.budget:
+            asked = [index for index in living if inbox[index]]
+            granted = [index for index in asked if not values[DENIED][0, index]]
+            assert all(agents[g].bid >= agents[a].bid for g in granted for a in asked)
+            inbox, bids = {index: inbox[index] for index in granted}, len(asked)
+        for _ in range(agents[0].rounds - 1):
+            passed += sum(8 * len(payload) for payload in inbox.values() if payload)
+            inbox = {index: agent.reply(inbox) for index, agent in living.items()}
+        passed += sum(8 * len(payload) for payload in inbox.values() if payload) + 32 * bids
+        reported += int(values.get(keys.BITS, torch.zeros(1)).sum())
+        for index, agent in living.items():
+            agent.act(inbox)
+            if config.value_based:
+                expected = torch.eye(env.n_actions)[values[keys.ACTION_VALUE][0, index].argmax()]
+            else:
+                expected = values[keys.LOGITS][0, index].softmax(-1)
+            np.testing.assert_allclose(agent.probabilities, expected, atol=1e-5)
+            np.testing.assert_allclose(
+                agent.memory.sum(), sum(s[0, index].sum() for s in state.values()), atol=1e-3
+            )
+        now = env.step(env.rand_action(now))["next"]
+        now = env.reset() if now[keys.DONE] else now
+    assert passed == reported and (passed > 0) == (method != "silent")
+
+
+def test_the_example_the_torch_models_and_a_damaged_packet(tmp_path, root):
+    manifest = exported(tmp_path, "commnet", "beacon", {"channel.bits": 2, "learner": "mappo"})
+    command = [sys.executable, root / "examples" / "deployed_team.py", tmp_path / "export", "3"]
+    ran = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert not ran.stderr
+    assert json.loads(ran.stdout)["payload_bits_per_step"] == 4 * 12 * 2
+
+    agent, observation = runtime.Agent(tmp_path / "export"), np.ones(17)
+    payload = agent.send(observation)
+    inputs = [torch.tensor(agent._values[name]) for name in manifest["stages"][0]["inputs"]]
+    packet = torch.export.load(tmp_path / "export" / "send.pt2").module()(*inputs)[0]
+    assert runtime.pack(packet.numpy(), manifest["message"]) == payload
+
+    results = []
+    for inbox in ({}, {1: payload[:-1], 2: None}, {1: payload}):
+        agent.reset(), agent.send(observation), agent.act(inbox)
+        results.append(agent.probabilities.tolist())
+    assert results[0] == results[1] != results[2]
+    with pytest.raises(RuntimeError, match="a step is send"):
+        agent.act({})
+    with pytest.raises(InputError, match="already in use"):
+        outputs.export(tmp_path / "run", out=tmp_path / "export")
+    assert not any(str(root).encode() in p.read_bytes() for p in (tmp_path / "export").iterdir())
+
+
+@pytest.mark.parametrize("bits", [1, 3, 8, 13])
+def test_packing_is_tight_and_loses_nothing(bits):
+    message = {
+        "values": 7,
+        "bits_per_value": bits,
+        "bytes": -(-7 * bits // 8),
+        "coding": "quantiser",
+    }
+    packets = np.random.default_rng(bits).integers(2**bits, size=(3, 7), dtype=np.int32)
+    payloads = b"".join(runtime.pack(packet, message) for packet in packets)
+    assert len(payloads) == 3 * message["bytes"]
+    assert np.array_equal(runtime.unpack(payloads, message), packets)
