@@ -77,7 +77,7 @@ class Reach(Part):
 
     def __init__(self, links: Sequence[Key], to_self: bool) -> None:
         super().__init__([ON_AIR, OWN_OPEN, keys.ALIVE, *links], [REACH, keys.DELIVERED])
-        self.to_self = to_self
+        self.to_self, self.per_link = to_self, to_self or bool(links)
 
     def compute(self, *inputs: Tensor) -> tuple[Tensor, Tensor]:
         on_air, own_open, alive, *links = inputs

@@ -23,6 +23,8 @@ COMPARED = ("channel", "compared")
 DISTANCE_RECORD = (keys.AGENTS, "distance_record")
 
 FREQUENCIES, BANDWIDTH = 32, 1.5
+# Trust is gone this share past the tolerance. Half trusted, a liar would just lie twice as hard.
+RAMP = 0.25
 # Two senders begin to share a vote when they are this much closer than the receiver is to anyone.
 ALIKE_BELOW = 0.25
 
@@ -135,7 +137,7 @@ class KernelScore(LeaveOneOut):
 
 
 class Judge(Part):
-    """Trust falls from 1 to 0 as a sender's strangeness goes from one `tolerance` to two."""
+    """Trust falls from 1 to 0 as a sender's strangeness passes the `tolerance`."""
 
     replayed = True
 
@@ -147,7 +149,8 @@ class Judge(Part):
         mean, filled = recalled(record, trust.shape[-1])
         own_filled = (filled * is_own(filled)).sum(-1, keepdim=True)
         # The root gives a short record about the same chance of a false alarm as a long one.
-        return trust * (2 - self.suspicion(mean) * filled.minimum(own_filled).sqrt()).clamp(0, 1)
+        suspicion = self.suspicion(mean) * filled.minimum(own_filled).sqrt()
+        return trust * (1 - (suspicion - 1) / RAMP).clamp(0, 1)
 
     def suspicion(self, mean: Tensor) -> Tensor:
         """Strangeness in tolerances, from mean evidence [*B, R, N, features]."""

@@ -95,7 +95,8 @@ def _opened(settings: Any, names: Iterable[str], prefix: str) -> Any:
     if isinstance(settings, OpenSettings):
         asked = {name.removeprefix(prefix) for name in names if name.startswith(prefix)}
         new = sorted(n for n in asked - set(values) if n.isidentifier() and not iskeyword(n))
-        return _extended(type(settings), tuple(new))(**values) if new else settings
+        base: type = type(settings)
+        return _extended(base, tuple(new))(**values) if new else settings
     sections = {name: value for name, value in values.items() if isinstance(value, OpenSettings)}
     opened = {name: _opened(value, names, f"{prefix}{name}.") for name, value in sections.items()}
     return dataclasses.replace(settings, **opened) if opened else settings

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from commrl.components.liars import LearnedLiar
-from commrl.core.devices import using_threads
+from commrl.core.devices import require_room, using_threads
 from commrl.core.errors import InputError
 from commrl.core.settings import flatten, override
 from commrl.envs import TaskEnv
@@ -14,8 +14,9 @@ from commrl.envs.outside.finding import runs_users_code
 from commrl.pipelines import run as services
 from commrl.pipelines.config import Config, link_sections, resolve
 from commrl.pipelines.policy import Policy
-from commrl.pipelines.policy.link import connect
+from commrl.pipelines.policy.link import connect, heard_values
 from commrl.pipelines.run import Run, RunFolder, seeding
+from commrl.pipelines.run.evaluation import BATCH
 from commrl.pipelines.run.history import Clocks
 from commrl.pipelines.run.restoring import restore
 from commrl.recipes.catalog import Recipe, find_recipe
@@ -97,6 +98,8 @@ def restored(
     with seeding.borrowed_generators():
         seeding.seed_globally(config.seed)  # for the weights of parts that the link adds
         policy = connect(recipe.parts(config, env), config, env, packets=packets).to(env.device)
+    episode = 12 * env.n_agents * heard_values(policy, env)  # three copies, as float32
+    require_room("eval.episodes", min(config.eval.episodes, BATCH), episode, env.device)
     if any(isinstance(module, LearnedLiar) for module in restore(policy, config, folder)):
         raise InputError(
             f"{folder.path} holds no such learned liar. Train one with `commrl attack`, or choose "

@@ -54,7 +54,7 @@ def attack(
     sides = {"undefended": Defence()}
     if config.defence.active:
         sides["defended"] = config.defence
-    shared = {"seed": config.seed, "device": device, "recipe": recipe, "task": task}
+    shared: dict[str, Any] = {"seed": config.seed, "device": device, "recipe": recipe, "task": task}
     changes["liars.count"] = config.liars.count
 
     def scores(run: File, side: str, liar: Mapping[str, Any]) -> dict[str, float]:

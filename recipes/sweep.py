@@ -7,6 +7,7 @@ from typing import Any
 
 from commrl.core.devices import find_device, using_threads
 from commrl.core.errors import InputError
+from commrl.core.settings import override
 from commrl.pipelines.config import Config, resolve
 from commrl.pipelines.policy.link import connect
 from commrl.pipelines.run import Run, RunFolder, seeding
@@ -65,7 +66,8 @@ def sweep(
 
 def work(job: Job, folder: Path, device: str, seconds: float | None) -> None:
     """Start or continue a job's run, then measure it under stress."""
-    run, options = RunFolder(folder), {"recipe": job.recipe, "quiet": True, "seconds": seconds}
+    run = RunFolder(folder)
+    options: dict[str, Any] = {"recipe": job.recipe, "quiet": True, "seconds": seconds}
     if not run.config.exists():
         settings = job.settings | {"seed": job.seed, "device": device}
         api.train(job.method, job.task, settings, out=folder, **options)
@@ -101,17 +103,20 @@ def _checked(job: Job, study: Study, folder: StudyFolder) -> Config:
     """Build all that a job will, without training, so that nothing starts unless all can."""
     if str(study.home) not in sys.path:
         sys.path.append(str(study.home))
+    where = f"{job.label} on {job.arena}"
     try:
         config = resolve(job.method, job.task, job.settings)
-        on_cpu = resolve(job.method, job.task, job.settings, {"device": "cpu"})
+        on_cpu = override(config, {"device": "cpu"})
         parts = find_recipe(config, job.recipe).parts
         with using_threads(1), seeding.borrowed_generators():
-            env = Run(on_cpu, parts, RunFolder(folder.path / job.folder), resume=True).env
-            for change in _stresses(job, config).values():
+            Run(on_cpu, parts, RunFolder(folder.path / job.folder), resume=True)
+            for name, change in _stresses(job, config).items():
+                where = f"{job.label} on {job.arena}, under the [stress] {name}"
                 stressed = api.changed(on_cpu, change)
                 if stressed.liars.learn and stressed.liars != config.liars:
-                    raise InputError("stress cannot add a learned liar; `commrl attack` trains one")
-                connect(parts(stressed, env), stressed, env)
+                    raise InputError("it cannot add a learned liar; `commrl attack` trains one")
+                task = seeding.make_env(stressed, 1)
+                connect(parts(stressed, task), stressed, task)
     except InputError as error:
-        raise InputError(f"{job.label} on {job.arena}: {error}") from None
+        raise InputError(f"{where}: {error}") from None
     return config

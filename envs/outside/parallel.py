@@ -39,7 +39,8 @@ class ParallelTask(OutsideTask):
         shown, seeds = self._blank(count), self.seeds(count, generator)
         for row in self.rows(count):
             copy = self._copies[row]
-            self._show(shown, row, set(), *copy.reset(seed=seeds[row]), copy.agents)
+            seen, infos = copy.reset(seed=seeds[row])
+            self._show(shown, row, set(), seen, infos, copy.agents)
         shown["born"][:] = True
         return self._tensors(shown)
 
@@ -76,7 +77,9 @@ class ParallelTask(OutsideTask):
         return Scene.of_picture(picture)
 
     def _blank(self, count: int) -> dict[str, np.ndarray]:
-        shown = {name: np.zeros((count, self.n_agents), bool) for name in _FLAGS}
+        shown: dict[str, np.ndarray] = {
+            name: np.zeros((count, self.n_agents), bool) for name in _FLAGS
+        }
         shown |= {name: np.zeros(count, bool) for name in ("terminated", "truncated")}
         shown["observation"] = np.zeros((count, self.n_agents, self.obs_size), np.float32)
         return shown | {"legal": np.tile(self._offered, (count, 1, 1))}

@@ -60,9 +60,9 @@ class Liars(Settings):
 class Defence(Settings):
     reliability: bool = setting(False, "distrust senders whose record is unlike one's own")
     alike: bool = setting(False, "senders who keep saying the same share one vote")
-    rate: float = setting(0.001, "how fast a sender's record moves, per exchange", 1e-6, 1)
-    tolerance: float = setting(0.07, "how far a record may differ from one's own", 1e-3, 100)
-    warmup: int = setting(48, "episodes that fill the records before an evaluation", 0, 10_000)
+    rate: float = setting(0.0007, "how fast a sender's record moves, per exchange", 1e-6, 1)
+    tolerance: float = setting(0.08, "how far a record may differ from one's own", 1e-3, 100)
+    warmup: int = setting(64, "episodes that fill the records before an evaluation", 0, 10_000)
     score: Literal["kernel", "rule"] = setting("kernel", "how a sender is judged; rule is GIN's")
     average: Literal["mean", "median", "trimmed"] = setting("mean", "what stands for the packets")
     trim: int = setting(1, "values that a trimmed mean leaves out at each end", 1, 512)

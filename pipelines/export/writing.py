@@ -84,8 +84,10 @@ def _write_stages(agent: Agent, folder: Path) -> list[dict[str, Any]]:
             for node in program.graph.nodes:
                 node.meta.pop("stack_trace", None)
             torch.export.save(program, folder / f"{name}.pt2")
-            names = {"input_names": list(stage.inputs), "output_names": list(stage.outputs)}
-            model = torch.onnx.export(program, **names, verbose=False)
+            inputs, outputs = list(stage.inputs), list(stage.outputs)
+            model = torch.onnx.export(
+                program, input_names=inputs, output_names=outputs, verbose=False
+            )
         assert model is not None
         for operation in model.model.graph:
             operation.metadata_props.clear()

@@ -5,6 +5,7 @@ from typing import Any
 from tensordict import TensorDictBase
 from torchrl.data import LazyTensorStorage, ReplayBuffer
 
+from commrl.core import keys
 from commrl.core.devices import require_room
 from commrl.envs import TaskEnv
 from commrl.pipelines.learning.episodes import from_state, padded, to_state, trimmed
@@ -23,7 +24,11 @@ class EpisodeBuffer(ReplayBuffer):
         )
 
     def extend(self, episodes: TensorDictBase) -> Any:
-        return super().extend(padded(episodes[-self.storage.max_size :], self._steps))
+        episodes = padded(episodes[-self.storage.max_size :], self._steps)
+        if not self.storage.initialized:  # a faulty channel's draws may be more than was allowed
+            size = episodes.bytes() // len(episodes)
+            require_room("q.buffer", self.storage.max_size, size, episodes[keys.VALID].device)
+        return super().extend(episodes)
 
     def sample(self, batch_size: int | None = None) -> TensorDictBase:
         return trimmed(super().sample(batch_size))

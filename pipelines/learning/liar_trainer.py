@@ -72,7 +72,7 @@ class LiarTrainer:
         self.optimizer.zero_grad()
         figures = {"liar_value_loss": value_loss.item()}
         if self._stealthy:
-            over = (suspicion.detach() - self._settings.stealth).clamp(-1, 1)
+            over = (suspicion.detach() - (self._settings.stealth or 0)).clamp(-1, 1)
             self.price = min(self.price * (PRICE_RATE * over).exp().item(), MAX_PRICE)
             figures["liar_suspicion"] = suspicion.item()
         return figures

@@ -63,6 +63,17 @@ def connect(parts: Parts, config: Config, env: TaskEnv, *, packets: bool = False
     return parts.policy(*roster, kind=ProbingPolicy if builder.probes else Policy)
 
 
+def heard_values(policy: Policy, env: TaskEnv) -> int:
+    """The values that one agent holds of an exchange, if each receiver has its own packets."""
+    modules = list(policy.modules())
+    if not any(isinstance(module, Reach) and module.per_link for module in modules):
+        return 0
+    sizes = [m.layout.size for m in modules if isinstance(m, Pack)]
+    return env.n_agents * sum(
+        sizes + [m.features for m in modules if isinstance(m, trust.LeaveOneOut)]
+    )
+
+
 def fitted_weights(
     policy: Policy, saved: Mapping[str, Tensor]
 ) -> tuple[dict[str, Tensor], list[Module]]:

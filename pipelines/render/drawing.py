@@ -15,6 +15,7 @@ from PIL import Image
 from commrl.pipelines.render.recording import Moment
 
 STEP_MS, LAST_MS = 600, 1800
+DPI = 90
 MAX_ARROWS = 24  # the strongest; the matrix shows all
 MAX_NUMBERED = 24
 TILES = np.array([to_rgb(c) for c in ("#e9ecf0", "#9aa4af", "#7fd192", "#dcc9a8")])
@@ -28,7 +29,7 @@ def write_gif(file: IO[bytes], moments: Sequence[Moment], title: str) -> None:
 
 
 def _frames(moments: Sequence[Moment], title: str) -> Iterator[Image.Image]:
-    figure = Figure(figsize=(8, 4.4), dpi=90)
+    figure = Figure(figsize=(8, 4.4), dpi=DPI)
     canvas = FigureCanvasAgg(figure)
     world, links = figure.add_axes((0.03, 0.11, 0.5, 0.73)), figure.add_axes((0.61, 0.2, 0.35, 0.6))
     figure.text(0.5, 0.945, title, ha="center", size=12, parse_math=False)
@@ -89,25 +90,39 @@ def _world(axes: Axes, moment: Moment) -> Iterator[Any]:
         return
     yield _cells(axes, TILES[scene.tiles.cpu().numpy()])
     spot = _fanned(scene.places.cpu().numpy()[:, ::-1], alive)
+    x, y = spot.T
     size = np.clip(0.42 * axes.bbox.width * 0.8 / scene.tiles.shape[1], 11, 24)
     others = moment.attention * ~np.eye(len(alive), dtype=bool)
     for link in others.flatten().argsort()[::-1][:MAX_ARROWS]:
         receiver, sender = divmod(link, len(alive))
         share, apart = others[receiver, sender], np.abs(spot[sender] - spot[receiver]).max()
         if share > 0.02 and apart > 0.6:
-            style = {"arrowstyle": "-|>", "connectionstyle": "arc3,rad=0.15", "mutation_scale": 11}
-            look = {"color": HEARD, "alpha": 0.25 + 0.7 * share, "linewidth": 0.4 + 3 * share}
-            ends = {"shrinkA": 0.7 * size, "shrinkB": 0.7 * size}
+            style: dict[str, Any] = {
+                "arrowstyle": "-|>",
+                "connectionstyle": "arc3,rad=0.15",
+                "mutation_scale": 11,
+            }
+            look: dict[str, Any] = {
+                "color": HEARD,
+                "alpha": 0.25 + 0.7 * share,
+                "linewidth": 0.4 + 3 * share,
+            }
+            ends: dict[str, Any] = {"shrinkA": 0.7 * size, "shrinkB": 0.7 * size}
             yield axes.add_patch(
                 FancyArrowPatch(spot[sender], spot[receiver], **style, **look, **ends)
             )
-    yield axes.scatter(*spot[moment.speaks].T, (1.4 * size) ** 2, VOICE, linewidths=0)
-    yield axes.scatter(*spot[alive].T, size**2, np.where(moment.liar, LIAR, AGENT)[alive])
+    yield axes.scatter(x[moment.speaks], y[moment.speaks], (1.4 * size) ** 2, VOICE, linewidths=0)
+    yield axes.scatter(x[alive], y[alive], size**2, np.where(moment.liar, LIAR, AGENT)[alive])
     for agent in alive.nonzero()[0][: MAX_NUMBERED * (len(alive) <= MAX_NUMBERED)]:
-        font = {"color": "white", "size": 0.58 * size, "ha": "center", "va": "center_baseline"}
-        yield axes.text(*spot[agent], str(agent), **font)
+        font: dict[str, Any] = {
+            "color": "white",
+            "size": 0.58 * size,
+            "ha": "center",
+            "va": "center_baseline",
+        }
+        yield axes.text(x[agent], y[agent], str(agent), **font)
     doubted = (moment.distrust[~moment.liar] > 0.5).any(0)
-    corner = 0.5 * size * axes.get_figure().dpi / 72 * scene.tiles.shape[1] / axes.bbox.width
+    corner = 0.5 * size * DPI / 72 * scene.tiles.shape[1] / axes.bbox.width
     yield _crosses(axes, spot[doubted] + [corner, -corner], (0.6 * size) ** 2)
 
 
@@ -122,7 +137,9 @@ def _links(axes: Axes, moment: Moment) -> Iterator[Any]:
 
 
 def _crosses(axes: Axes, spots: np.ndarray, area: Any) -> Any:
-    return axes.scatter(*spots.T, area, DOUBT, "X", edgecolors="white", linewidths=0.6)
+    return axes.scatter(
+        spots[:, 0], spots[:, 1], area, DOUBT, marker="X", edgecolors="white", linewidths=0.6
+    )
 
 
 def _fanned(spots: np.ndarray, alive: np.ndarray) -> np.ndarray:

@@ -36,7 +36,7 @@ def record(policy: Policy, config: Config, seed: int) -> list[Moment]:
     def watch(env: TaskEnv, action: torch.Tensor | None) -> None:
         scenes.append(env.task.scene(env.world, action))
 
-    (episode,) = fresh_episodes(policy, config, 1, seed, watch)
+    (episode,) = fresh_episodes(policy, config, 1, seed, watch=watch)
     seen = episode.update(policy.unroll(episode, [keys.DELIVERED, WEIGHTS]))[0].cpu()
     alive = seen[keys.ALIVE]
     acted = alive & seen[keys.VALID].unsqueeze(-1)

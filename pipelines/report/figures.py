@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import matplotlib as mpl
 import numpy as np
@@ -16,7 +17,7 @@ from commrl.pipelines.report.statistics import Estimate, mean_interval
 from commrl.pipelines.study.folder import UNSTRESSED
 
 MAX_TASKS, MAX_METHODS = 12, 20  # in a figure; the tables have all
-STYLE = {
+STYLE: Any = {
     "text.parse_math": False,  # a name with dollar signs is not a formula
     "pdf.fonttype": 42,
     "font.size": 9,
@@ -29,7 +30,7 @@ STYLE = {
 _PANEL_INCHES = (4.2, 3.1)
 _CURVE_POINTS = 50
 
-Colour = tuple[float, ...]
+Colour = tuple[float, float, float, float]
 Painter = Callable[[Axes, Row, Colour, int], None]
 
 
@@ -181,7 +182,7 @@ def _stress(setting: str) -> Painter:
     return paint
 
 
-def _points(axes: Axes, x: object, estimate: Estimate, colour: Colour, line: str = "") -> None:
+def _points(axes: Axes, x: Any, estimate: Estimate, colour: Colour, line: str = "") -> None:
     at = x if isinstance(x, list) else [x]
     value, low, high = map(np.atleast_1d, estimate)
     axes.plot(at, value, marker="o", linestyle=line, color=colour)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+import torch
 from tensordict import TensorDictBase
 
 from commrl.pipelines.config import Config
@@ -14,25 +15,34 @@ BATCH = 256
 REHEARSING = 32  # teams that fill a defence's records, which the rest then copy
 
 
-def evaluate(policy: Policy, config: Config, episodes: int, seed: int) -> dict[str, float]:
+def evaluate(
+    policy: Policy, config: Config, episodes: int, seed: int, records: Lasting | None = None
+) -> dict[str, float]:
     """Mean figures over exactly `episodes` episodes, at the end of any curriculum."""
     tally = Tally()
-    for batch in fresh_episodes(policy, config, episodes, seed):
+    for batch in fresh_episodes(policy, config, episodes, seed, records):
         tally.add_episodes(batch)
     return tally.means()
 
 
 def fresh_episodes(
-    policy: Policy, config: Config, episodes: int, seed: int, watch: Watcher | None = None
+    policy: Policy,
+    config: Config,
+    episodes: int,
+    seed: int,
+    records: Lasting | None = None,
+    watch: Watcher | None = None,
 ) -> Iterator[TensorDictBase]:
-    """Batches of evaluation episodes.
+    """Batches of evaluation episodes. A defence starts from a copy of `records`, or a rehearsal.
 
     The task's draws depend on `seed` and `episodes` alone, so all methods meet the same episodes.
     """
+    if records is None:
+        records = Lasting()
+        for index in range(config.defence.warmup if policy.graph.lasting else 0):
+            play_apart(policy, config, REHEARSING, (seed, seeding.REHEARSAL, index), records)
     lasting = Lasting()
-    for index in range(config.defence.warmup if policy.graph.lasting else 0):
-        play_apart(policy, config, REHEARSING, (seed, seeding.REHEARSAL, index), lasting)
-    lasting.state = {key: x.repeat(BATCH // REHEARSING, 1, 1) for key, x in lasting.state.items()}
+    lasting.state = {key: x[torch.arange(BATCH) % len(x)] for key, x in records.state.items()}
     for index, first in enumerate(range(0, episodes, BATCH)):
         stream = (seed, seeding.EVALUATION, index)
         yield play_apart(policy, config, min(BATCH, episodes - first), stream, lasting, watch)

@@ -21,7 +21,7 @@ from commrl.pipelines.config import Config
 from commrl.pipelines.learning.calibration import Calibration
 from commrl.pipelines.learning.liar_trainer import LiarTrainer
 from commrl.pipelines.policy import Parts
-from commrl.pipelines.policy.link import connect
+from commrl.pipelines.policy.link import connect, heard_values
 from commrl.pipelines.run import seeding
 from commrl.pipelines.run.checkpoints import Checkpoints
 from commrl.pipelines.run.display import Display
@@ -63,9 +63,10 @@ class Run:
         self.env = seeding.make_env(config, config.train.envs)
         if self.env.observation_spec[keys.TEAM].n > 1:
             raise InputError(f"this {config.task} has several teams, and training supports one")
-        _require_room_to_learn(config, self.env)
+        _require_room_to_learn(config, self.env, config.model.width)
         seeding.seed_globally(seeding.derive(config.seed, seeding.TRAINING_POLICY))
         self.policy = connect(parts(config, self.env), config, self.env).to(self.env.device)
+        _require_room_to_learn(config, self.env, heard_values(self.policy, self.env) // 4)
         self._resume, self._recipe = resume, recipe
         self._display = Display(config.frames, quiet)
         self._stack = ExitStack()
@@ -125,7 +126,7 @@ class Run:
             yield episodes
             if not frozen:
                 calibration.update(episodes)
-            self._count(episodes, loggers)
+            self._count(episodes, loggers, objects.get("lasting"))
             if time.perf_counter() > self._deadline:
                 break
             if checkpoints.due and not history.finished:
@@ -162,7 +163,7 @@ class Run:
             f"{self.history.frames:,} to {config.frames:,}, in {folder.path}"
         )
 
-    def _count(self, episodes: TensorDictBase, loggers: list[Any]) -> None:
+    def _count(self, episodes: TensorDictBase, loggers: list[Any], records: Any) -> None:
         history, config = self.history, self.config
         before = history.frames
         history.frames += int(episodes[keys.VALID].sum())
@@ -171,7 +172,9 @@ class Run:
         every = max(1, config.schedule_frames // config.eval.points)
         if history.finished or history.frames // every > before // every:
             count = config.eval.episodes if history.finished else config.eval.curve_episodes
-            row = history.add_row(evaluate(self.policy, config, count, config.seed), count)
+            # The last evaluation must be one that `commrl eval` can repeat.
+            records = None if history.finished else records
+            row = history.add_row(evaluate(self.policy, config, count, config.seed, records), count)
             self._display.evaluated(row)
             # A summary may say "finished" only once the last checkpoint is on the disk.
             if not history.finished:
@@ -186,10 +189,10 @@ class Run:
         self.history.publish(self.folder, with_curves=True)
 
 
-def _require_room_to_learn(config: Config, env: TaskEnv) -> None:
-    """Refuse a batch that surely cannot fit: a step keeps at least this many floats an agent."""
+def _require_room_to_learn(config: Config, env: TaskEnv, width: int) -> None:
+    """Refuse a batch that surely cannot fit: a step keeps at least 12 × `width` floats an agent."""
     steps = min(config.train.max_steps or env.horizon, env.horizon) + 1
-    episode = 4 * steps * env.n_agents * config.model.width
+    episode = 4 * steps * env.n_agents * width
     require_room(
         "train.envs", config.train.envs, episode * (2 if config.value_based else 12), env.device
     )

@@ -6,6 +6,7 @@ them. Resuming is exact, so the result is a local run's, and a lost worker costs
 
 import os
 import socket
+import sys
 import tempfile
 from collections.abc import Iterable
 from dataclasses import replace
@@ -28,9 +29,12 @@ class RayPool:
         self, work: Work, home: Path, size: int | None, address: str, device: str, threads: int
     ) -> None:
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-        self._ray = ray = require("ray", extra="ray")
         _require_listener(address)
-        ray.init(address, logging_level="ERROR", log_to_driver=False)
+        self._ray = ray = require("ray", extra="ray")
+        try:
+            ray.init(address, logging_level="ERROR", log_to_driver=False)
+        except (ray.exceptions.RayError, RuntimeError) as error:
+            raise CommrlError(f"cannot join the Ray cluster at {address}: {error}") from None
         self._needs = {"CPU": threads, "GPU": 0 if device == "cpu" else 1 / WORKERS_PER_GPU}
         self._work, self._home, self._limit = work, home, size
         self._device = device.partition(":")[0]  # Ray shows a task only its own GPU
@@ -38,13 +42,19 @@ class RayPool:
         shares = {"num_cpus": threads, "num_gpus": self._needs["GPU"]}
         self._task = ray.remote(**shares, max_calls=1, max_retries=0)(_slice)
         self._running: dict[Any, tuple[Job, Path]] = {}
+        if not self._capacity():
+            print(
+                f"the cluster has no room for a run yet, which needs {self._needs}", file=sys.stderr
+            )
 
     @property
     def size(self) -> int:
         """What the cluster can run now, and one more, which lets it scale up."""
+        return self._limit or self._capacity() + 1
+
+    def _capacity(self) -> int:
         has = self._ray.cluster_resources()
-        fits = min(has.get(name, 0) // need for name, need in self._needs.items() if need)
-        return self._limit or int(fits) + 1
+        return int(min(has.get(name, 0) // need for name, need in self._needs.items() if need))
 
     def start(self, job: Job, folder: Path) -> None:
         code = _read(self._home, self._home.glob("*.py"))

@@ -35,7 +35,7 @@ def default_workers(threads: int, devices: Sequence[str]) -> int:
 class LocalPool:
     def __init__(self, work: Work, home: Path, size: int, devices: Sequence[str]) -> None:
         self.size, self._work, self._home, self._devices = size, work, home, devices
-        self._running: dict[int, tuple[Job, Any, Any, str]] = {}
+        self._running: dict[Any, tuple[Job, Any, Any, str]] = {}
         self._context: Any = multiprocessing.get_context("spawn")
         if "forkserver" in multiprocessing.get_all_start_methods():
             # Workers then start as copies of one process that has already imported torch.
@@ -55,7 +55,7 @@ class LocalPool:
     def wait(self, seconds: float) -> list[tuple[Job, Outcome]]:
         ended = []
         for sentinel in wait(list(self._running), seconds):
-            job, process, answer, _ = self._running.pop(sentinel)  # type: ignore[call-overload]
+            job, process, answer, _ = self._running.pop(sentinel)
             process.join()
             try:
                 ended.append((job, answer.recv()))

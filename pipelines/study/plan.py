@@ -17,7 +17,10 @@ from commrl.pipelines.config import read_toml, resolve
 MAX_RUNS = 100_000
 MAX_NAME = 100
 KEYS = ("methods", "tasks", "seeds", "baseline", "settings", "grid", "stress")
-STRESS = {"channel.loss": [0.1, 0.3, 0.6], "liars.kind": ["muted", "random", "inverted"]}
+STRESS: dict[str, list[Any]] = {
+    "channel.loss": [0.1, 0.3, 0.6],
+    "liars.kind": ["muted", "random", "inverted"],
+}
 # These change where a run is trained, and not what it is.
 _PLACEMENT = ("device", "threads")
 

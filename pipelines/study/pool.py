@@ -22,7 +22,8 @@ class Outcome(NamedTuple):
 
 
 class Pool(Protocol):
-    size: int
+    @property
+    def size(self) -> int: ...
 
     def start(self, job: Job, folder: Path) -> None: ...
 

@@ -32,8 +32,8 @@ def run(args: Namespace, started: Clocks) -> None:
             _train(args, started)
         case "resume":
             changes = _given(args, "frames", "device", "threads")
-            options = _given(args, "recipe", "task", "quiet") | {"started": started}
-            _show_scores(api.resume(args.folder, **changes, **options))
+            options = _given(args, "recipe", "task", "quiet")
+            _show_scores(api.resume(args.folder, **changes, **options, started=started))
         case "eval":
             _evaluate(args)
         case "attack":

@@ -14,6 +14,7 @@ from commrl.pipelines.learning.collector import play
 from commrl.pipelines.policy.link import fitted_weights
 from commrl.pipelines.policy.policy import acting_mask
 from commrl.pipelines.run.metrics import Tally
+from commrl.recipes import api
 
 TALKING = [method for method in names.METHODS if method != "silent"]
 PG = {"learner": "reinforce"}
@@ -129,6 +130,12 @@ def test_graphs():
 def test_an_impossible_link_is_refused(settings, cause):
     with pytest.raises(InputError, match=cause):
         build("immac", "beacon", settings)
+
+
+def test_links_that_cannot_fit_are_refused_at_once(tmp_path):
+    crowd = {"env.agents": 1024, "env.horizon": 100, "channel.loss": 0.1}
+    with pytest.raises(InputError, match="would fit"):
+        api.train("immac", "beacon", crowd, out=tmp_path)
 
 
 @pytest.mark.parametrize("bits", [1, 3])

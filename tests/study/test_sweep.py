@@ -1,6 +1,7 @@
 """Studies: reading them, and finishing them whatever happens to their workers."""
 
 import json
+import secrets
 import socket
 import subprocess
 import sys
@@ -86,6 +87,11 @@ def test_a_changed_setting_or_recipe_gets_a_new_folder_and_a_new_name_does_not(t
         text = f"methods = [{entry}]\ntasks = 'beacon'\nseeds = [1]\nsettings.frames = {frames}"
         return read_study(write(tmp_path, text)).jobs()[0].folder
 
+    # Stored studies are found by this name, so it must never change.
+    assert (
+        read_study(write(tmp_path, LISTS)).jobs()[0].folder
+        == "runs/beacon/immac-fc7e8f9c64f1/seed-1"
+    )
     assert folder() == folder(name="b") and len({folder(), folder(frames=11), folder(code="")}) == 3
 
 
@@ -165,34 +171,36 @@ def test_workers_save_and_stop_with_their_sweep(tmp_path, end):
 @pytest.fixture
 def two_nodes(tmp_path_factory, monkeypatch):
     """A head with no CPUs, and one node that does the work, all on loopback."""
-    pytest.importorskip("ray")
     home = tmp_path_factory.mktemp("home")
     # Without this file, Ray asks the clouds' metadata addresses where it runs, statistics or not.
     (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-    # A head from `ray start` would also report that statistics are off. One from Python does not.
-    loopback = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-    for name, value in (loopback | {"HOME": str(home), "RAY_AUTH_MODE": "disabled"}).items():
-        monkeypatch.setenv(name, value)
-    code = (
-        "import ray, sys; ray.init('local', num_cpus=0, include_dashboard=False, "
-        "object_store_memory=10**8); print(ray.get_runtime_context().gcs_address, flush=True); "
-        "sys.stdin.read()"
-    )
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, "-c", code], **pipes, cwd=home) as head:
-        address = head.stdout.readline().strip()
-        assert address.startswith("127.0.0.1:")
-        start = [BIN / "ray", "start", "--block", "--address", address, "--num-cpus", "2"]
-        node = subprocess.Popen([*start, "--object-store-memory", "100000000"], cwd=home)
-        try:
+    with socket.socket() as nobody:
+        nobody.bind(("127.0.0.1", 0))
+        settings = {
+            "HOME": str(home),
+            "RAY_USAGE_STATS_ENABLED": "0",
+            # Ray reports even that statistics are off.
+            "RAY_USAGE_STATS_REPORT_URL": f"http://127.0.0.1:{nobody.getsockname()[1]}",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # loopback only, on any system
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": secrets.token_hex(),
+        }
+        for name, value in settings.items():
+            monkeypatch.setenv(name, value)
+        pytest.importorskip("ray")
+        code = (
+            "import sys; from ray.cluster_utils import Cluster; cluster = Cluster(); "
+            "cluster.add_node(num_cpus=0, include_dashboard=False); cluster.add_node(num_cpus=2); "
+            "print(cluster.address, flush=True); sys.stdin.read(); cluster.shutdown()"
+        )
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        with subprocess.Popen([sys.executable, "-c", code], **pipes, cwd=home) as nodes:
+            address = nodes.stdout.readline().strip()
+            assert address.startswith("127.0.0.1:")
             yield address
-        finally:
-            node.terminate()
-            node.wait()
 
 
 def test_the_same_study_runs_on_ray_with_no_shared_disk(tmp_path, two_nodes, monkeypatch):
-    monkeypatch.setattr("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)
     # Each slice is then one collection, so keep the runs to a few.
     monkeypatch.setattr(cluster, "SLICE_SECONDS", 0)
     monkeypatch.setitem(QUICK, "train.envs", 32)
@@ -203,7 +211,6 @@ def test_the_same_study_runs_on_ray_with_no_shared_disk(tmp_path, two_nodes, mon
 
 
 def test_a_ray_address_that_does_not_answer_fails_at_once(tmp_path):
-    pytest.importorskip("ray")
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         with pytest.raises(InputError, match="no Ray cluster answers"):
