@@ -50,15 +50,20 @@ def loss(out: Path, seed: dict[str, int]) -> Figures:
 
 def lying(agents: int, liars: int, frames: int, collude: bool = False) -> Any:
     def experiment(out: Path, seed: dict[str, int]) -> Figures:
-        team = trained(out, f"gin-of-{agents}", "gin", PREDATORS, {"env.predators": agents} | seed)
+        size = {"env.predators": agents, "frames": 700_000} if agents > 3 else {}
+        team = trained(out, f"gin-of-{agents}", "gin", PREDATORS, size | seed)
         folder = out / f"{liars}-liars-on-{team.name}"
         if not folder.exists():
-            settings = {"defence.reliability": True, "eval.episodes": 1024}
+            settings = {"defence.reliability": True, "eval.episodes": 1024 if agents == 3 else 512}
             settings["liars.collude"] = collude
             attack(team, settings, out=folder, liars=liars, frames=frames, quiet=True)
         report = json.loads((folder / REPORT).read_text())
         for liar, sides in report["liars"].items():
             yield from ((f"{liar}, {side}", row["honest_return"]) for side, row in sides.items())
+        yield (
+            "trust in it",
+            report["liars"]["learned-against-defence"]["defended"]["trust_in_liars"],
+        )
         yield "recovered", report["recovered"]
 
     return experiment
@@ -67,9 +72,9 @@ def lying(agents: int, liars: int, frames: int, collude: bool = False) -> Any:
 EXPERIMENTS = {
     "bits": bits,
     "loss": loss,
-    "one-of-3": lying(3, 1, 300_000),
-    "two-of-5": lying(5, 2, 150_000),
-    "three-of-5": lying(5, 3, 150_000, collude=True),
+    "one-of-3": lying(3, 1, 200_000),
+    "two-of-5": lying(5, 2, 100_000),
+    "three-of-5": lying(5, 3, 100_000, collude=True),
 }
 
 

@@ -1,6 +1,6 @@
 """Time the commands around training. Run it on an otherwise idle machine.
 
-python benchmarks/workflow.py [study | workers | report | agents]
+python benchmarks/workflow.py [study | report | agents]
 """
 
 import json
@@ -33,13 +33,10 @@ def sweep(folder: Path, out: str, seeds: int, *flags: object, more: str = "") ->
 
 
 def study(folder: Path) -> None:
-    training, reporting = sweep(folder, "both", 5), seconds("report", folder / "both")
-    print(f"2 methods × 5 seeds on Beacon: sweep {training:.0f} s, report {reporting:.0f} s")
-
-
-def workers(folder: Path) -> None:
-    one, two = (sweep(folder, f"by-{count}", 5, "--workers", count) for count in (1, 2))
-    print(f"1 worker {one:.0f} s, 2 workers {two:.0f} s: {one / two:.2f} times the throughput")
+    two, reporting = sweep(folder, "two", 5, "--workers", 2), seconds("report", folder / "two")
+    print(f"2 methods × 5 seeds on Beacon: sweep {two:.0f} s, report {reporting:.0f} s", flush=True)
+    one = sweep(folder, "one", 5, "--workers", 1)
+    print(f"with one worker {one:.0f} s, so two give {one / two:.2f} times the throughput")
 
 
 def report(folder: Path) -> None:
@@ -86,7 +83,7 @@ def agents(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    known = {part.__name__: part for part in (study, workers, report, agents)}
+    known = {part.__name__: part for part in (study, report, agents)}
     with tempfile.TemporaryDirectory() as scratch:
         for name in sys.argv[1:] or known:
             known[name](Path(scratch))

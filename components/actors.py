@@ -49,14 +49,21 @@ class CategoricalActor(Part):
 
 
 class ActionLikelihood(Part):
-    """The action's log-probability and the distribution's entropy."""
+    """The action's log-probability and the distribution's entropy.
+
+    With `barrier`, the legal actions' mean log-probability stands in for the entropy. Its gradient
+    does not vanish as the policy grows sure, so no action is ever given up for good.
+    """
 
     per_agent = True
 
-    def __init__(self) -> None:
-        super().__init__([keys.LOGITS, keys.ACTION], [keys.LOG_PROB, keys.ENTROPY])
+    def __init__(self, barrier: bool = False) -> None:
+        reads = [keys.LOGITS, keys.ACTION, *[keys.ACTION_MASK] * barrier]
+        super().__init__(reads, [keys.LOG_PROB, keys.ENTROPY])
 
-    def compute(self, logits: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
+    def compute(
+        self, logits: Tensor, action: Tensor, legal: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         log_probs = logits.log_softmax(-1)
-        entropy = -(log_probs.exp() * log_probs).sum(-1, keepdim=True)
-        return log_probs.gather(-1, action.unsqueeze(-1)), entropy
+        weights = -log_probs.exp() if legal is None else legal / legal.sum(-1, True).clamp(min=1)
+        return log_probs.gather(-1, action.unsqueeze(-1)), (weights * log_probs).sum(-1, True)

@@ -73,7 +73,7 @@ class LeaveOneOut(Part):
         message, weight = arrived[..., self.columns], (trust * delivered).unsqueeze(-1)
         others, weighed = weight.sum(-2, keepdim=True) - weight, weight * message
         consensus = (weighed.sum(-2, keepdim=True) - weighed) / others.clamp(min=1e-3)
-        return self.evidence(message, consensus.where(others > 1e-3, message)), delivered
+        return self.evidence(message, consensus), delivered & (others.squeeze(-1) > 1e-3)
 
     def evidence(self, message: Tensor, consensus: Tensor) -> Tensor:
         raise NotImplementedError

@@ -16,7 +16,7 @@ from commrl.recipes.api import File
 from commrl.recipes.catalog import find_recipe
 
 FORMAT = 1
-FRAMES = 300_000
+FRAMES = 200_000
 REPORT = "attack.json"
 _SHOWN = ("honest_return", "liar_return", "honest_send_rate", "trust_in_liars")
 # A liar learns from small batches of whole episodes, and a greedy team must explore for it.

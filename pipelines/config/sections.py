@@ -155,6 +155,7 @@ class PolicyGradient(Settings):
     returns: Literal["own", "team"] = setting("own", "whose reward an agent learns from")
     entropy: float = setting(0.01, "first weight of the entropy bonus", 0, 100)
     final_entropy_share: float = setting(1.0, "that weight ends the schedule at this share", 0, 1)
+    barrier: bool = setting(False, "that bonus is for the mean log-probability, not the entropy")
     value_weight: float = setting(0.5, "weight of the baseline's loss", 0, 100)
     critic: Literal["local", "central"] = setting("local", "central also reads the global state")
     normalise: bool = setting(True, "standardise advantages over living agents' steps")

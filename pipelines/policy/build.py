@@ -156,7 +156,7 @@ def head(config: Config, env: TaskEnv, inbox: int = 0) -> Module:
         parts = [
             components.ActionHead(features, keys.LOGITS, env.n_actions, model.head, agents),
             components.CategoricalActor(),
-            components.ActionLikelihood(),
+            components.ActionLikelihood(config.pg.barrier),
             components.Head(own, keys.VALUE, 1, model.head, agents),
         ]
     if config.train.guess_state:

@@ -53,7 +53,7 @@ def connect(parts: Parts, config: Config, env: TaskEnv, *, packets: bool = False
     if (perfect and not packets) or parts.receiver is None:
         return parts.policy(*roster)
     if parts.channel is not None:
-        raise InputError("this recipe has its own channel, which takes no link settings")
+        raise InputError("this recipe has its own channel, so it has no link settings or export")
     allowance = Allowance(0, env.n_agents)
     if config.gate.bits is not None:
         parts = replace(parts, gate=Chain(allowance, parts.gate))
@@ -108,10 +108,8 @@ class _Builder:
         yield "own_gate", Link().remap({ON_AIR: OWN_OPEN})
         if self.bids and keys.IMPORTANCE not in self.widths:
             novelty = self.config.novelty
-            yield (
-                "scorer",
-                RNDScorer(self.obs_size, novelty.width, novelty.lr, novelty.weight_decay),
-            )
+            scorer = RNDScorer(self.obs_size, novelty.width, novelty.lr, novelty.weight_decay)
+            yield "scorer", scorer
         if self.bids:
             yield "bid", Copy(keys.IMPORTANCE, BID)
         if self.config.liars.count:
@@ -203,10 +201,8 @@ class _Builder:
             scorer: trust.LeaveOneOut = trust.RuleScore(message, self.config.gin.rule)
             if chosen.score == "kernel":
                 scorer = trust.KernelScore(message, layout.widths.get(keys.MESSAGE, layout.size))
-            yield (
-                "reliability",
-                trust.Reliability(self.agents, scorer, chosen.rate, chosen.tolerance),
-            )
+            weights = trust.Reliability(self.agents, scorer, chosen.rate, chosen.tolerance)
+            yield "reliability", weights
         if chosen.alike or chosen.reliability:
             yield "weigh", defences.Weigh(0.5 if self.reports else None)
         if chosen.average != "mean":

@@ -106,7 +106,7 @@ def _grammar() -> Parser:
     evaluate.add_argument("--json", action="store_true", help="print one JSON object")
     attack.add_argument("--liars", metavar="F", default=1, help="how many lie; default: 1")
     attack.add_argument("--out", metavar="DIR2", required=True, help="a new or empty folder")
-    attack.add_argument("--frames", metavar="N", help="a learned liar's budget; default: 300000")
+    attack.add_argument("--frames", metavar="N", help="a learned liar's budget; default: 200000")
     attack.add_argument("--seed", metavar="S", help="default: the run's")
     attack.add_argument("--device", metavar="D", default="cpu", help="default: cpu")
     render.add_argument("--out", metavar="FILE.gif", required=True)

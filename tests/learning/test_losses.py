@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from torchrl.modules import VDNMixer
 from torchrl.objectives.value.functional import td_lambda_return_estimate
 
-from commrl.components import Part
+from commrl.components import ActionLikelihood, Part
 from commrl.components.heads import ILLEGAL
 from commrl.core import keys
 from commrl.core.errors import DivergedError
@@ -21,6 +21,7 @@ from commrl.pipelines.learning import (
     ReinforceLoss,
     ScaledQMixer,
     Updater,
+    guesses,
     minibatches,
 )
 from commrl.pipelines.learning.advantage import advantages
@@ -114,6 +115,22 @@ def test_the_target_is_copied_on_schedule():
         assert (
             torch.equal(loss.target_policy.chain[0].values, loss.policy.chain[0].values) == copied
         )
+
+
+def test_the_barrier_keeps_its_gradient_where_entropy_loses_it():
+    logits, action = torch.tensor([[20.0, 0.0, ILLEGAL]], requires_grad=True), torch.tensor([0])
+    entropy = ActionLikelihood().compute(logits, action)[1]
+    barrier = ActionLikelihood(barrier=True).compute(logits, action, logits > ILLEGAL)[1]
+    assert barrier.item() == pytest.approx(-10)
+    assert torch.autograd.grad(entropy, logits)[0].abs().max() < 1e-6
+    assert_close(torch.autograd.grad(barrier, logits)[0], torch.tensor([[-0.5, 0.5, 0]]))
+
+
+def test_guessing_the_state_scores_1_at_chance_and_ignores_padding():
+    batch = episode([[0, 0], [0, 0]], terminated=True)
+    batch[keys.STATE] = torch.tensor([[[10.0], [30.0], [1e6]]])
+    exact = torch.tensor([-1.0, 1, 5]).view(1, 3, 1, 1).expand(-1, -1, 2, -1)
+    assert guesses.state_error(exact, batch) == 0 and guesses.state_error(0 * exact, batch) == 1
 
 
 def test_lambda_returns_match_torchrl():

@@ -30,7 +30,7 @@ def elsewhere(tmp_path, monkeypatch):
         ("train immac blocker --preset papr", "did you mean 'paper'"),
         ("train immac blocker --gate.kind lerned", "did you mean 'learned'"),
         ("train immac blocker --gate.rat 0.1", "did you mean 'gate.rate'"),
-        ("train immac blocker --lr 0.1", "did you mean 'novelty.lr' or 'optim.lr'"),
+        ("train immac blocker --lr 0.1", "did you mean 'liars.lr' or 'novelty.lr' or 'optim.lr'"),
         ("train immac blocker --config misspelt.toml", "did you mean 'gate.rate'"),
         ("train immac blocker --config absent.toml", "absent.toml"),
         ("train immac blocker --recipe absent.py", "absent.py"),
