@@ -133,6 +133,7 @@ class Optim(Settings):
         0.1, "lr falls to this share in the schedule's second half", 0, 1
     )
     clip: float = setting(10.0, "largest gradient norm", 1e-6)
+    weight_decay: float = setting(0.0, "decay of the matrices that Muon trains", 0, 10)
     smoothing: float = setting(0.99, "RMSprop's α", 0, 0.999999)
     eps: float = setting(1e-8, "added to the optimiser's denominator", 1e-16, 1)
 

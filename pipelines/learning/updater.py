@@ -84,10 +84,8 @@ def _optimizers(parameters: list[nn.Parameter], settings: Optim) -> list[Optimiz
     )
     if not matrices:
         return [adam]
-    return [
-        adam,
-        Muon(matrices, settings.lr, weight_decay=0, momentum=0.9, adjust_lr_fn="match_rms_adamw"),
-    ]
+    options: dict[str, Any] = {"momentum": 0.9, "adjust_lr_fn": "match_rms_adamw"}
+    return [adam, Muon(matrices, settings.lr, settings.weight_decay, **options)]
 
 
 def _trainable(module: nn.Module) -> list[nn.Parameter]:
