@@ -16,6 +16,7 @@ from pathlib import Path
 import numpy as np
 
 from commrl.pipelines.config import names
+from commrl.recipes import api, outputs
 
 COMMRL = Path(sys.executable).with_name("commrl")
 
@@ -65,8 +66,8 @@ def agents(folder: Path) -> None:
     cases = [(method, "predator-prey/easy") for method in names.METHODS]
     for index, (method, task) in enumerate([*cases, ("immac-tarmac", "predator-prey/hard")]):
         run, out = folder / f"run-{index}", folder / f"export-{index}"
-        seconds("train", method, task, "--frames", 1, "--eval.episodes", 1, "--out", run)
-        seconds("export", run, "--out", out)
+        api.train(method, task, {"frames": 1, "eval.episodes": 1}, out=run, quiet=True)
+        outputs.export(run, out=out)
         agent = runpy.run_path(str(out / "agent.py"))["Agent"](out)
         manifest, times = agent.manifest, []
         observation = np.zeros(manifest["stages"][0]["inputs"]["observation"]["shape"], np.float32)
