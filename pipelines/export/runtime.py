@@ -15,6 +15,8 @@ import numpy as np
 import onnxruntime
 
 FORMAT = 1
+_DENIED = {False: np.array([False]), True: np.array([True])}
+_POWERS = 1 << np.arange(16, dtype=np.int32)
 
 
 class Agent:
@@ -36,6 +38,9 @@ class Agent:
         ]
         self._others = [other for other in range(manifest["agents"]) if other != index]
         self._message, self.rounds = manifest["message"], len(self._sessions) - 1
+        self._names = [(list(s["inputs"]), list(s["outputs"])) for s in manifest["stages"]]
+        self._everyone = np.ones(len(self._others), bool)
+        self._anything = np.ones(manifest["actions"], bool)
         self._values: dict[str, Any] = {}
         self._stage = 0
         self.generator = np.random.default_rng(seed)
@@ -47,14 +52,13 @@ class Agent:
 
     def send(self, observation: Any, alive: Any = None, action_mask: Any = None) -> bytes | None:
         """Begin a step. `alive` covers the whole team; by default all live, and all is legal."""
-        sizes = self.manifest
         self._stage = 0
         self._values = {
             "observation": np.asarray(observation, np.float32),
-            "alive": _flags(alive, sizes["agents"])[self._others],
-            "action_mask": _flags(action_mask, sizes["actions"]),
+            "alive": self._everyone if alive is None else _flags(alive)[self._others],
+            "action_mask": self._anything if action_mask is None else _flags(action_mask),
             "memory": self.memory,
-            "uniform": self.generator.random(sizes["draws"], np.float32),
+            "uniform": self.generator.random(self.manifest["draws"], np.float32),
         }
         return self._speak() if self.rounds else None
 
@@ -83,13 +87,12 @@ class Agent:
         return float(self._values["bid"][0])
 
     def _run(self) -> list[Any]:
-        stage, session = self.manifest["stages"][self._stage], self._sessions[self._stage]
+        (inputs, outputs), session = self._names[self._stage], self._sessions[self._stage]
         self._stage += 1
-        return session.run(None, {name: self._values[name] for name in stage["inputs"]})
+        return session.run(outputs, {name: self._values[name] for name in inputs})
 
     def _speak(self) -> bytes | None:
-        names = self.manifest["stages"][self._stage]["outputs"]
-        self._values.update(zip(names, self._run(), strict=True))
+        self._values.update(zip(self._names[self._stage][1], self._run(), strict=True))
         self._values["scratch"] = self._values["next_scratch"]
         return pack(self._values["packet"], self._message) if self._values["sent"][0] else None
 
@@ -100,15 +103,17 @@ class Agent:
         whole = [len(payload) == len(blank) for payload in payloads]
         joined = b"".join(p if ok else blank for p, ok in zip(payloads, whole, strict=True))
         packets = unpack(joined, self._message)
-        self._values["packets"], self._values["denied"] = packets, np.array([denied])
-        self._values["delivered"] = np.isfinite(packets).all(1) & np.array(whole, bool)
+        delivered = np.array(whole, bool)
+        if packets.dtype.kind == "f" and not np.isfinite(packets).all():
+            delivered &= np.isfinite(packets).all(1)
+        self._values.update(packets=packets, delivered=delivered, denied=_DENIED[bool(denied)])
 
 
 def pack(packet: Any, message: Mapping[str, Any]) -> bytes:
     """Little-endian float32, or each number's bits from the lowest, padded to a whole byte."""
     if message["coding"] == "float32":
-        return bytes(packet.astype("<f4").data)
-    bits = packet[:, None] >> np.arange(message["bits_per_value"]) & 1
+        return bytes(packet.astype("<f4", copy=False).tobytes())
+    bits = packet[:, None] & _POWERS[: message["bits_per_value"]]
     return np.packbits(bits, bitorder="little").tobytes()
 
 
@@ -119,8 +124,8 @@ def unpack(payloads: bytes, message: Mapping[str, Any]) -> Any:
         return np.frombuffer(payloads, "<f4").reshape(-1, values)
     rows = np.frombuffer(payloads, np.uint8).reshape(-1, message["bytes"])
     bits = np.unpackbits(rows, 1, values * width, bitorder="little").reshape(-1, values, width)
-    return bits @ (1 << np.arange(width, dtype=np.int32))
+    return bits @ _POWERS[:width]
 
 
-def _flags(given: Any, size: int) -> Any:
-    return np.ones(size, bool) if given is None else np.asarray(given, bool).reshape(size)
+def _flags(given: Any) -> Any:
+    return np.asarray(given, bool).ravel()

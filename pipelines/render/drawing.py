@@ -46,7 +46,7 @@ def _frames(moments: Sequence[Moment], title: str) -> Iterator[Image.Image]:
             figure.draw_artist(artist)
             artist.remove()
         picture = Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")
-        yield picture.quantize(128, Image.Quantize.MAXCOVERAGE)
+        yield picture.quantize(128, Image.Quantize.MEDIANCUT)
 
 
 def _legend(figure: Figure, moments: Sequence[Moment]) -> None:
