@@ -163,7 +163,10 @@ def _bits(axes: Axes, row: Row, colour: Colour, place: int) -> None:
         axes.set_xscale("symlog", linthresh=1)
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.minorticks_off()
-    _points(axes, row.scores["bits_per_step"].value, row.scores["return"], colour)
+        axes.set_xlim(-0.5, 10)
+    bits = row.scores["bits_per_step"].value
+    axes.set_xlim(right=max(axes.get_xlim()[1], 3 * bits))
+    _points(axes, bits, row.scores["return"], colour)
 
 
 def _stress_names(row: Row, setting: str) -> list[str]:

@@ -16,11 +16,11 @@ _HEAD = """<!doctype html>
   content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
 <style>
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c2128; background: #fff;
-  max-width: 72rem; margin: 2rem auto; padding: 0 1rem; overflow-wrap: break-word; }
+  max-width: 80rem; margin: 2rem auto; padding: 0 1rem; overflow-wrap: break-word; }
 h2 { margin: 2rem 0 0; font-size: 1.15rem; }
 p { margin: .2rem 0 .6rem; color: #555e68; }
 .scroll { overflow-x: auto; }
-table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
+table { border-collapse: collapse; font-size: 14px; font-variant-numeric: tabular-nums; }
 th, td { padding: .3rem .7rem; text-align: left; white-space: nowrap; }
 th { border-bottom: 2px solid #1c2128; }
 td { border-bottom: 1px solid #dde1e6; }
