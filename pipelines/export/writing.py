@@ -72,7 +72,8 @@ def write_export(policy: Policy, config: Config, env: TaskEnv, out: Path) -> dic
 
 def _write_stages(agent: Agent, folder: Path) -> list[dict[str, Any]]:
     folder.mkdir(exist_ok=True)
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    for talkative in ("torch.onnx", "onnx_ir"):
+        logging.getLogger(talkative).setLevel(logging.ERROR)
     sends = ["send" if index == 0 else f"send-{index + 1}" for index in range(len(agent.spoken))]
     described = []
     for index, name in enumerate([*sends, "act"]):
