@@ -19,7 +19,7 @@ from commrl.core.settings import flatten, walk
 from commrl.pipelines.config import names, read_toml, resolve
 from commrl.pipelines.run.history import Clocks
 from commrl.pipelines.run.metrics import HEADLINE
-from commrl.recipes import api, attack, sweep
+from commrl.recipes import api, attack
 
 
 def run(args: Namespace, started: Clocks) -> None:
@@ -127,6 +127,8 @@ def _write_output(args: Namespace) -> None:
 
 
 def _sweep(args: Namespace) -> None:
+    from commrl.recipes import sweep  # no other command needs the pools
+
     options = _given(args, "out", "workers", "device", "ray", "quiet")
     failures = sweep.sweep(args.study, **options)
     print(f"for the results, run: commrl report {shlex.quote(args.out)}")
