@@ -7,6 +7,8 @@ import torch
 from commrl.core.devices import find_device
 from commrl.core.errors import InputError, unknown_name
 from commrl.core.settings import Settings, override
+from commrl.envs.combat import battle
+from commrl.envs.combat.task import Combat
 from commrl.envs.outside import finding
 from commrl.envs.outside.base import OutsideOptions
 from commrl.envs.task_env import TaskEnv
@@ -30,6 +32,7 @@ TASKS: dict[str, tuple[type[Task], Settings]] = {
         f"traffic-junction/{name}": (traffic_junction.TrafficJunction, options)
         for name, options in traffic_junction.PRESETS.items()
     },
+    **{f"combat/{name}": (Combat, options) for name, options in battle.PRESETS.items()},
 }
 
 

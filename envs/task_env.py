@@ -44,6 +44,15 @@ class TaskEnv(EnvBase):
         """Move the task's curriculum, if it has one, to this share of a run's schedule."""
         self.task.set_progress(progress)
 
+    def rand_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
+        """A legal action for each agent, chosen uniformly."""
+        legal = self.task.legal(self.world)
+        if tensordict is None:
+            tensordict = self.full_action_spec.zero()
+        return tensordict.set(
+            keys.ACTION, torch.rand_like(legal, dtype=torch.float).add_(legal).argmax(-1)
+        )
+
     def state_dict(self) -> dict[str, Any]:
         generator = self._generator.get_state()
         return {"device": self.device.type, "generator": generator, "world": dict(self.world)}
@@ -69,10 +78,20 @@ class TaskEnv(EnvBase):
         return world | self.task.start(num_envs, self._generator, previous)
 
     def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
-        mask = None if tensordict is None else tensordict.get("_reset", None)
+        return self._restarted(None if tensordict is None else tensordict.get("_reset", None))
+
+    def _restarted(self, mask: Tensor | None) -> TensorDictBase:
         self.task.only(mask)
-        self._adopt(self._started(self.batch_size[0], self.world), mask)
+        if (rows := self._rows(mask)) is None:
+            self._adopt(self._started(self.batch_size[0], self.world), mask)
+        else:
+            self._adopt_rows(self._started(len(rows), self.world), rows)
         return self._outputs({})
+
+    def maybe_reset(self, tensordict: TensorDictBase) -> TensorDictBase:
+        # All environments are shown anew, so TorchRL's slow merge of old and new is not needed.
+        done = tensordict[keys.DONE]
+        return tensordict.update(self._restarted(done)) if done.any() else tensordict
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
         action = tensordict.get(keys.ACTION)
@@ -80,11 +99,28 @@ class TaskEnv(EnvBase):
         noise = self.task.draw(len(action), self._generator)
         mask = tensordict.get("_step", None)
         self.task.only(mask)
-        changes, reward = self.task.step(self.world, action, noise)
-        self._adopt(changes | {"step": self.world["step"] + 1}, mask)
-        if mask is not None:
-            reward = reward * mask.view(-1, 1)
+        if (rows := self._rows(mask)) is None:
+            changes, reward = self.task.step(self.world, action, noise)
+            self._adopt(changes | {"step": self.world["step"] + 1}, mask)
+            if mask is not None:
+                reward = reward * mask.view(-1, 1)
+        else:
+            world, noise = _taken(self.world, rows), _taken(noise, rows)
+            changes, reward = self.task.step(world, action.index_select(0, rows), noise)
+            self._adopt_rows(changes | {"step": world["step"] + 1}, rows)
+            reward = reward.new_zeros(action.shape).index_copy_(0, rows, reward)
         return self._outputs({"reward": reward.unsqueeze(-1)})
+
+    def _rows(self, mask: Tensor | None) -> Tensor | None:
+        """The chosen environments, if it pays to leave the others out."""
+        if mask is None or not (self.task.skips_idle and mask.is_cpu):
+            return None
+        rows = mask.flatten().nonzero().squeeze(1)
+        return rows if len(rows) else None
+
+    def _adopt_rows(self, changes: World, rows: Tensor) -> None:
+        changes = {name: self.world[name].index_copy(0, rows, new) for name, new in changes.items()}
+        self.world = self.world | changes
 
     def _check(self, action: Tensor | None) -> None:
         shape = (*self.batch_size, self.n_agents)
@@ -137,7 +173,9 @@ class TaskEnv(EnvBase):
             keys.TRUNCATED: done ^ terminated,
         }
         if task.stats:
-            root[keys.STATS] = {name: world[name].unsqueeze(-1).float() for name in task.stats}
+            root[keys.STATS] = {
+                name: world[name][:, None].to(torch.float, copy=True) for name in task.stats
+            }
         return TensorDict(root, self.batch_size, device=device)
 
     def _make_specs(self) -> None:
@@ -160,6 +198,10 @@ class TaskEnv(EnvBase):
 
         self.action_spec = per_agent(keys.ACTION, Categorical(self.n_actions, shape, device=device))
         self.reward_spec = per_agent(keys.REWARD, Unbounded((*shape, 1), device=device))
+
+
+def _taken(world: World, rows: Tensor) -> World:
+    return {name: value.index_select(0, rows) for name, value in world.items()}
 
 
 def _spec_like(sample: TensorDictBase | Tensor) -> Any:

@@ -20,6 +20,16 @@ FLOOR, WALL, GOAL, DOOR = range(4)
 
 
 @dataclass(frozen=True)
+class Bodies:
+    """Units in open ground: the agents, and then their enemies."""
+
+    places: Tensor  # [U, 2], row and column
+    radius: Tensor  # [U]
+    strength: Tensor  # [U], from 1 down to 0 when dead
+    target: Tensor  # [U], whom it attacks or heals, or -1
+
+
+@dataclass(frozen=True)
 class Scene:
     """What to draw of one environment."""
 
@@ -27,6 +37,7 @@ class Scene:
     places: Tensor  # [N, 2], each agent's row and column
     goal: str = ""  # what a GOAL tile is
     picture: Any = None  # an outside task's own RGB image, in place of the rest
+    bodies: Bodies | None = None
 
     @classmethod
     def of_picture(cls, picture: Any) -> "Scene":
@@ -42,6 +53,7 @@ class Task(ABC):
     horizon: int
     state_high: float = 1.0
     bounded_state = True  # if not, `state_high` is only its scale
+    skips_idle = False  # a step costs enough to repay giving it the running environments alone
     stats: tuple[str, ...] = ()  # world entries that evaluation reports
 
     def __init__(self, options: Any, device: torch.device) -> None:

@@ -1,0 +1,179 @@
+"""One sixteenth of a game second: enemies choose targets, then all units fight and move at once."""
+
+import torch
+from torch import Tensor
+
+from commrl.envs.combat.roster import Pairs, Shape, Stats, Units, distance, flag
+from commrl.envs.combat.terrain import Terrain, wall_at, waypoint
+
+TICK = 1 / 16
+NORTH, SOUTH, EAST, WEST, FIRST_TARGET = range(2, 7)  # after no-op and stop
+MOVE = 2.0
+SHORTEST_DELAY, LONGEST_DELAY = -1 / 16, 1 / 8  # added to a cooldown
+SHIELD_DELAY, SHIELD_RATE = 10.0, 2.0
+ENERGY_START, ENERGY_RATE, ENERGY_CAP, ENERGY_PER_HEALTH = 50.0, 0.5625, 200.0, 0.33
+HEALER_SCAN = 6.0
+SPLASH_DEPTH = 0.3
+LEAST_DAMAGE = 0.5  # of a hit on health, whatever the armour
+SIDESTEP = 0.7  # enough to climb out of the hollow between two touching bodies
+_IDLE = 1e3  # a rank after every walker's
+_NOBODY = 2.0**23
+
+
+def tick(
+    state: Tensor,
+    action: Tensor,
+    luck: Tensor,
+    goals: Tensor,
+    stats: Tensor,
+    pairs: Tensor,
+    *terrain: Tensor,
+    fixed: Shape,
+) -> tuple[Tensor]:
+    """The next `state`, which is `Units` stacked on axis 1.
+
+    `action` holds for a step's ticks, as does `luck`, a uniform draw for each unit's cooldown.
+    """
+    units, own, pair, shape = Units(*state.unbind(1)), Stats(*stats), Pairs(*pairs), fixed
+    field = Terrain(*terrain)
+    ordered, bound_x, bound_y, marches = _orders(units, own, action, goals)
+    target = torch.cat([ordered, _enemy_targets(units, own, pair, shape)], 1)
+    index = target.clamp(min=0).long()
+
+    def of_target(value: Tensor) -> Tensor:
+        return value.expand_as(target).gather(1, index)
+
+    alive = flag(units.health > 0)
+    engaged = alive * flag(of_target(units.health).minimum(target + 1) > 0)
+    goal_x = of_target(units.x).where(engaged > 0, bound_x)
+    goal_y = of_target(units.y).where(engaged > 0, bound_y)
+    left = distance(goal_x - units.x, goal_y - units.y)
+    left = left - (own.radius + of_target(own.radius)) * engaged
+    planted = engaged * flag(left <= own.range)
+    walks = alive * (1 - planted) * engaged.maximum(marches)
+
+    cooldown = (units.cooldown - TICK).clamp(min=0)
+    fires = planted * flag(cooldown + own.healing <= 0)
+    cooldown = cooldown + fires * (
+        own.cooldown + SHORTEST_DELAY + (LONGEST_DELAY - SHORTEST_DELAY) * luck
+    )
+    shot = fires * (target + 1) - 1
+    shield, health, calm = _hurt(
+        units, own, *_incoming(units, own, pair, shape, shot, goal_x, goal_y)
+    )
+    gained = own.regeneration * TICK
+    if shape.heals:
+        energy, missing = units.cooldown, of_target(own.health - units.health)
+        given = (own.healing * TICK).minimum(energy / ENERGY_PER_HEALTH).minimum(missing) * planted
+        energy = (energy - ENERGY_PER_HEALTH * given + ENERGY_RATE * TICK).clamp(max=ENERGY_CAP)
+        cooldown = energy.where(own.healing > 0, cooldown)
+        gained = gained + given[:, :, None].where(target[:, :, None] == own.index, 0).sum(1)
+    survives = flag(health > 0)
+    health = (health.clamp(min=0) + gained).minimum(own.health) * survives
+    shield = (shield + SHIELD_RATE * TICK * flag(calm > SHIELD_DELAY)).minimum(
+        own.shield
+    ) * survives
+
+    onward: Tensor | float = 0.0
+    if shape.has_corners:
+        goal_x, goal_y, onward = waypoint(field.paths, own.layer, units.x, units.y, goal_x, goal_y)
+    ahead = distance(goal_x - units.x, goal_y - units.y).clamp(min=1e-6)
+    share = (own.speed * TICK).minimum(left) / ahead * walks
+    step_x, step_y = share * (goal_x - units.x), share * (goal_y - units.y)
+    rank = walks * (ahead + onward) + (1 - walks - 2 * planted) * _IDLE
+    push_x, push_y = _pushes(units.x + step_x, units.y + step_y, alive, walks, rank, pair)
+    turn = SIDESTEP * own.hand * walks * engaged.maximum(flag(own.index >= shape.allies))
+    step_x, step_y = step_x + push_x - turn * push_y, step_y + push_y + turn * push_x
+    share = (own.speed * TICK / distance(step_x, step_y).clamp(min=1e-6)).clamp(max=1) * alive
+    x, y = units.x + share * step_x, units.y + share * step_y
+    room, out_x, out_y = wall_at(field.walls, x, y, own.layer.where(walks > 0, own.footing))
+    sunk = (own.radius - room).clamp(min=0).minimum(2 * own.speed * TICK)
+    x, y = x + sunk * out_x, y + sunk * out_y
+    return (torch.stack([x, y, health, shield, cooldown, calm, engaged * (target + 1) - 1], 1),)
+
+
+def _orders(units: Units, own: Stats, action: Tensor, goals: Tensor) -> tuple[Tensor, ...]:
+    """Allies' targets; then for all units, where they walk without one, and whether they do."""
+    allies = action.shape[1]
+    chosen = action - FIRST_TARGET + allies * flag(own.healing[:allies] == 0)
+    east = flag(action == EAST) - flag(action == WEST)
+    north = flag(action == NORTH) - flag(action == SOUTH)
+    enemies = torch.ones_like(units.x[:, allies:])
+    return (
+        chosen.where(action >= FIRST_TARGET, -1),
+        torch.cat([units.x[:, :allies] + MOVE * east, goals[0] * enemies], 1),
+        torch.cat([units.y[:, :allies] + MOVE * north, goals[1] * enemies], 1),
+        torch.cat([east.abs() + north.abs(), enemies], 1),
+    )
+
+
+def _enemy_targets(units: Units, own: Stats, pair: Pairs, shape: Shape) -> Tensor:
+    """A fighter keeps a target in range or fighting back, or takes the nearest that it notices.
+
+    A healer takes the most hurt friend nearby, or follows the nearest.
+    """
+    first, last = shape.allies, len(own.index) if shape.heals else shape.allies
+    me, other = (
+        Units(*(x[:, first:, None] for x in units)),
+        Units(*(x[:, None, :last] for x in units)),
+    )
+    mine, theirs = Stats(*(x[first:, None] for x in own)), Stats(*(x[:last] for x in own))
+    apart = distance(other.x - me.x, other.y - me.y)
+    gap = apart - mine.radius - theirs.radius
+    gap = gap.where(other.target != mine.index, 0)  # an attacker counts as in range
+    order = (1 + apart).where((me.target != theirs.index) | (gap > mine.range), 0)
+    if shape.heals:
+        hurt = (other.health < theirs.health) & (apart <= HEALER_SCAN)
+        order = (other.health / theirs.health).where(hurt, 1 + apart).where(mine.healing > 0, order)
+    possible = (gap <= mine.scan) & (other.health * pair.may_target[first:, :last] > 0)
+    # The index rides in the low digits, since a minimum vectorises far better than an argmin.
+    best = (256 * (256 * order).floor() + theirs.index).where(possible, _NOBODY).amin(2)
+    return (best - 256 * (best / 256).floor()).where(best < _NOBODY, -1)
+
+
+def _incoming(
+    units: Units, own: Stats, pair: Pairs, shape: Shape, shot: Tensor, x: Tensor, y: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The damage and the number of hits on each unit. `shot` is whom each fires at, at (x, y)."""
+    struck = flag(shot[:, :, None] == own.index)
+    damage, hits = (pair.harm * struck).sum(1), (own.hits[:, None] * struck).sum(1)
+    if rows := list(shape.splashers):
+        shot, x, y = (value[:, rows, None] for value in (shot, x, y))
+        aim_x, aim_y = x - units.x[:, rows, None], y - units.y[:, rows, None]
+        length = distance(aim_x, aim_y).clamp(min=1e-6)
+        dx, dy = units.x[:, None] - x, units.y[:, None] - y
+        along = ((dx * aim_x + dy * aim_y).abs() / length - SPLASH_DEPTH / 2).clamp(min=0)
+        across = ((dx * aim_y - dy * aim_x).abs() / length - own.splash[rows, None] / 2).clamp(
+            min=0
+        )
+        touched = (along * along + across * across <= own.radius**2) & (pair.harm[rows] > 0)
+        struck = flag(touched & (shot >= 0) & (shot != own.index))
+        damage = damage + (pair.harm[rows] * struck).sum(1)
+        hits = hits + (own.hits[rows, None] * struck).sum(1)
+    return damage, hits
+
+
+def _hurt(units: Units, own: Stats, damage: Tensor, hits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Shields go first, and armour is taken off what is left of each hit."""
+    absorbed = damage.minimum(units.shield)
+    each = (damage / hits.clamp(min=1)).clamp(min=1e-6)
+    whole = ((damage - absorbed) / each + 1e-4).floor()
+    rest = damage - absorbed - whole * each
+    lost = whole * (each - own.armour).clamp(min=LEAST_DAMAGE) + (rest - own.armour).clamp(min=0)
+    return units.shield - absorbed, units.health - lost, (units.calm + TICK).where(hits == 0, 0)
+
+
+def _pushes(
+    x: Tensor, y: Tensor, alive: Tensor, walks: Tensor, rank: Tensor, pair: Pairs
+) -> tuple[Tensor, Tensor]:
+    """How far each unit gives way to the bodies that it overlaps.
+
+    Among friends the higher `rank` gives way: the idle to walkers, walkers to those nearer their
+    goal, and all to those who fire. So a crowd cannot crush its front. Foes push only walkers.
+    """
+    dx, dy = x[:, :, None] - x[:, None], y[:, :, None] - y[:, None]
+    i_walk, it_walks = walks[:, :, None], walks[:, None]
+    overlap = (pair.contact * alive[:, None] * (dx * dx + dy * dy + 1e-8).rsqrt() - 1).clamp(min=0)
+    to_friend = ((rank[:, :, None] - rank[:, None]) * 16 + 0.5).clamp(0, 1)
+    share = overlap * (pair.friend * to_friend + (1 - pair.friend) * i_walk * (1 - it_walks / 2))
+    return (share * dx).sum(2), (share * dy).sum(2)
