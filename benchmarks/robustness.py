@@ -1,6 +1,6 @@
 """What few bits, lost packets and liars cost. Runs and attacks already in --out are reused.
 
-python benchmarks/robustness.py [bits | loss | one-of-3 | two-of-5 | three-of-5] --out DIR
+python benchmarks/robustness.py [bits | loss | one-of-3 | two-of-5 | ...] --out DIR
 """
 
 import argparse
@@ -48,14 +48,14 @@ def loss(out: Path, seed: dict[str, int]) -> Figures:
                 yield f"trained at {in_training}, tested at {in_test}, {name}", scores[name]
 
 
-def lying(agents: int, liars: int, frames: int, collude: bool = False) -> Any:
+def lying(agents: int, liars: int, frames: int, collude: bool = False, alike: bool = False) -> Any:
     def experiment(out: Path, seed: dict[str, int]) -> Figures:
         size = {"env.predators": agents, "frames": 700_000} if agents > 3 else {}
         team = trained(out, f"gin-of-{agents}", "gin", PREDATORS, size | seed)
-        folder = out / f"{liars}-liars-on-{team.name}"
+        folder = out / f"{liars}-liars-on-{team.name}{'-alike' * alike}"
         if not folder.exists():
             settings = {"defence.reliability": True, "eval.episodes": 1024 if agents == 3 else 512}
-            settings["liars.collude"] = collude
+            settings |= {"liars.collude": collude, "defence.alike": alike}
             attack(team, settings, out=folder, liars=liars, frames=frames, quiet=True)
         report = json.loads((folder / REPORT).read_text())
         for liar, sides in report["liars"].items():
@@ -75,6 +75,7 @@ EXPERIMENTS = {
     "one-of-3": lying(3, 1, 200_000),
     "two-of-5": lying(5, 2, 100_000),
     "three-of-5": lying(5, 3, 100_000, collude=True),
+    "three-of-5-alike": lying(5, 3, 100_000, collude=True, alike=True),
 }
 
 

@@ -1,6 +1,13 @@
 """The parts of a communicating policy, as TensorDictModules. They know no task and no learner."""
 
-from commrl.components.actors import ActionLikelihood, CategoricalActor, EpsilonGreedy
+from commrl.components.actors import (
+    ActionLikelihood,
+    ActionScale,
+    CategoricalActor,
+    EpsilonGreedy,
+    GaussianActionLikelihood,
+    GaussianActor,
+)
 from commrl.components.aggregators import (
     IC3NetInbox,
     ImportanceAttention,
@@ -35,6 +42,7 @@ from commrl.components.validator import Consensus, GaussianConsensus, Synchrony
 __all__ = [
     "ActionHead",
     "ActionLikelihood",
+    "ActionScale",
     "BroadcastChannel",
     "CategoricalActor",
     "Chain",
@@ -43,6 +51,8 @@ __all__ = [
     "Curiosity",
     "EpsilonGreedy",
     "GRUCell",
+    "GaussianActionLikelihood",
+    "GaussianActor",
     "GaussianConsensus",
     "Head",
     "IC3NetInbox",

@@ -1,11 +1,15 @@
-"""From action values or logits to an action. TorchRL's exploration type turns chance on or off."""
+"""From a head's outputs to an action. TorchRL's exploration type turns chance on or off."""
+
+import math
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torchrl.envs.utils import ExplorationType, exploration_type
 
 from commrl.components.part import Part
-from commrl.core import keys
+from commrl.core import choices, keys
+
+SCALES = (0.02, 2.0)  # past these, exploration is either absent or all clipped
 
 
 def _exploring() -> bool:
@@ -17,10 +21,12 @@ class EpsilonGreedy(Part):
 
     replayed = True
 
-    def __init__(self, start: float = 1.0, end: float = 0.05, share: float = 0.2) -> None:
+    def __init__(
+        self, start: float = 1.0, end: float = 0.05, share: float = 0.2, parts: int | None = None
+    ) -> None:
         super().__init__([keys.ACTION_VALUE, keys.ACTION_MASK], [keys.ACTION])
         self.start, self.end, self.share = start, end, share
-        self.epsilon = start
+        self.epsilon, self.parts = start, parts
 
     def set_progress(self, progress: float) -> None:
         fallen = 1.0 if progress >= self.share else progress / self.share
@@ -30,7 +36,7 @@ class EpsilonGreedy(Part):
         if _exploring():
             explores = torch.rand_like(action_value[..., :1]) < self.epsilon
             action_value = (torch.rand_like(action_value) + legal).where(explores, action_value)
-        return action_value.argmax(-1)
+        return choices.best(action_value, self.parts)
 
 
 class CategoricalActor(Part):
@@ -38,14 +44,15 @@ class CategoricalActor(Part):
 
     replayed = True
 
-    def __init__(self) -> None:
+    def __init__(self, parts: int | None = None) -> None:
         super().__init__([keys.LOGITS], [keys.ACTION])
+        self.parts = parts
 
     def compute(self, logits: Tensor) -> Tensor:
         if _exploring():
             gumbel = -(-torch.rand_like(logits).clamp_(min=1e-20).log_()).log_()
             logits = logits + gumbel
-        return logits.argmax(-1)
+        return choices.best(logits, self.parts)
 
 
 class ActionLikelihood(Part):
@@ -64,6 +71,48 @@ class ActionLikelihood(Part):
     def compute(
         self, logits: Tensor, action: Tensor, legal: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        log_probs = logits.log_softmax(-1)
+        log_probs = choices.log_softmax(logits, choices.parts_of(action, logits))
         weights = -log_probs.exp() if legal is None else legal / legal.sum(-1, True).clamp(min=1)
-        return log_probs.gather(-1, action.unsqueeze(-1)), (weights * log_probs).sum(-1, True)
+        return choices.taken(log_probs, action), (weights * log_probs).sum(-1, True)
+
+
+class ActionScale(Part):
+    """A learned standard deviation for each of a continuous action's values."""
+
+    def __init__(self, actions: int, start: float, agents: int | None = None) -> None:
+        super().__init__([keys.ACTION_MEAN], [keys.ACTION_SCALE])
+        self.agents, self.per_agent = agents, agents is None
+        shape = (actions,) if agents is None else (agents, actions)
+        self.log_scale = nn.Parameter(torch.full(shape, math.log(start)))
+
+    def compute(self, mean: Tensor) -> Tensor:
+        return self.log_scale.exp().clamp(*SCALES).expand_as(mean)
+
+
+class GaussianActor(Part):
+    """Sample round the mean, or take it when not exploring. The task clips to [-1, 1]."""
+
+    replayed = True
+
+    def __init__(self) -> None:
+        super().__init__([keys.ACTION_MEAN, keys.ACTION_SCALE], [keys.ACTION])
+
+    def compute(self, mean: Tensor, scale: Tensor) -> Tensor:
+        return (mean.addcmul(scale, torch.randn_like(mean)) if _exploring() else mean).detach()
+
+
+class GaussianActionLikelihood(Part):
+    """The log-density and the entropy, over the values that the mask says an agent has."""
+
+    per_agent = True
+
+    def __init__(self) -> None:
+        reads = [keys.ACTION_MEAN, keys.ACTION_SCALE, keys.ACTION, keys.ACTION_MASK]
+        super().__init__(reads, [keys.LOG_PROB, keys.ENTROPY])
+
+    def compute(
+        self, mean: Tensor, scale: Tensor, action: Tensor, used: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        spread = (scale * math.sqrt(2 * math.pi)).log()
+        density = -0.5 * ((action - mean) / scale).square() - spread
+        return (density * used).sum(-1, True), ((spread + 0.5) * used).sum(-1, True)

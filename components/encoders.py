@@ -5,7 +5,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from commrl.components.layers import AgentLinear, ObservationLinear, tanh, uniform
+from commrl.components.layers import AgentLinear, ImageFeatures, ObservationLinear, tanh, uniform
 from commrl.components.part import Chain, Part
 from commrl.core import keys
 from commrl.core.compact import Observation
@@ -18,7 +18,10 @@ HEARD_DRIVE = (keys.AGENTS, "heard_drive")
 
 
 class ObservationEncoder(Part):
-    """One layer on the observation; `identities=N` appends a one-hot agent id to it."""
+    """One layer on the observation, after convolutions if it starts with an `image`.
+
+    `identities=N` appends a one-hot agent id to it.
+    """
 
     def __init__(
         self,
@@ -30,14 +33,17 @@ class ObservationEncoder(Part):
         identities: int = 0,
         relu: bool = True,
         writes: Key = keys.EMBEDDING,
+        image: tuple[int, int, int] | None = None,
     ) -> None:
         super().__init__([keys.OBSERVATION], [writes])
+        self.eyes = ImageFeatures(image, obs_size, agents) if image else None
+        obs_size = self.eyes.outputs if self.eyes else obs_size
         self.layer = ObservationLinear(obs_size, width, agents, gain=gain)
         self.relu, self.per_agent = relu, agents is None and not identities
         self.identity = uniform(gain * obs_size**-0.5, identities, width) if identities else None
 
     def compute(self, observation: Observation) -> Tensor:
-        y = self.layer(observation)
+        y = self.layer(observation if self.eyes is None else self.eyes(observation))
         if self.identity is not None:
             y = y + self.identity
         return y.relu() if self.relu else y

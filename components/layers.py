@@ -1,5 +1,7 @@
 """Plain layers under the parts. `agents=N` gives each agent weights of its own."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -76,6 +78,33 @@ class ObservationLinear(AgentLinear):
             index, self.weight.flatten(0, -2), offsets, per_sample_weights=value, mode="sum"
         )
         return self._biased(rows.unflatten(0, shape))
+
+
+class ImageFeatures(nn.Module):
+    """Two convolutions on the pixels [H, W, C] that start an observation; the rest passes through.
+
+    They are products over patches, so that each agent can have weights of its own.
+    """
+
+    LAYERS = ((4, 2, 16), (3, 2, 16))  # kernel, stride and channels
+
+    def __init__(self, image: tuple[int, int, int], obs_size: int, agents: int | None) -> None:
+        super().__init__()
+        self.image, self.layers = image, nn.ModuleList()
+        height, width, channels = image
+        for kernel, stride, outputs in self.LAYERS:
+            self.layers.append(AgentLinear(channels * kernel**2, outputs, agents, gain=2))
+            height, width = ((side - kernel) // stride + 1 for side in (height, width))
+            channels = outputs
+        self.outputs = height * width * channels + obs_size - math.prod(image)
+
+    def forward(self, observation: Tensor) -> Tensor:
+        pixels = math.prod(self.image)
+        x = observation[..., :pixels].unflatten(-1, self.image).movedim(-4, -2)
+        for layer, (kernel, stride, _) in zip(self.layers, self.LAYERS, strict=True):
+            patches = x.unfold(x.ndim - 4, kernel, stride).unfold(x.ndim - 3, kernel, stride)
+            x = layer(patches.flatten(-3)).relu()
+        return torch.cat([x.movedim(-2, -4).flatten(-3), observation[..., pixels:]], -1)
 
 
 def mlp(first: AgentLinear, *widths: int) -> nn.Sequential:

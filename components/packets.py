@@ -89,6 +89,17 @@ class Reach(Part):
         return reach, reach.bool()
 
 
+class Overhear(Part):
+    """On a channel that teams share, no gradient passes from a receiver to a rival sender."""
+
+    def __init__(self) -> None:
+        super().__init__([ARRIVED, keys.TEAM], [ARRIVED])
+
+    def compute(self, arrived: Tensor, team: Tensor) -> Tensor:
+        friends = (team.unsqueeze(-1) == team.unsqueeze(-2)).unsqueeze(-1)
+        return arrived.where(friends, arrived.detach())
+
+
 class Deliver(Part):
     """Each receiver's packets, as zeros where none arrived."""
 

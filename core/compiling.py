@@ -39,6 +39,11 @@ class Compiled:
         self._batched, self._modules = batched, modules
         self._chosen: Function | None = None
 
+    @property
+    def active(self) -> bool | None:
+        """Whether it runs compiled; None until its first call."""
+        return None if self._chosen is None else self._chosen is not self._eager
+
     def __call__(self, *tensors: Tensor) -> Sequence[Tensor]:
         if self._chosen is None:
             if (path := self._path(tensors)) not in _loaded:
@@ -58,8 +63,6 @@ class Compiled:
         return user_cache_path("commrl") / f"{function.__name__}-{digest.hexdigest()[:24]}.pt2"
 
     def _load(self, path: Path, tensors: Sequence[Tensor]) -> Function | None:
-        from torch._inductor.exc import InductorError
-
         try:
             if not path.exists():
                 path.parent.mkdir(parents=True, exist_ok=True)
@@ -68,12 +71,15 @@ class Compiled:
                         self._build(path, tensors)
             # The public loader first spends 2 s on trial compilations to name the processor.
             loader = torch._C._aoti.AOTIModelPackageLoader(str(path), "model", False, 1, -1)
-        except (InductorError, RuntimeError, OSError) as error:
+        except (RuntimeError, OSError) as error:
             _say_once(f"Running uncompiled, which is slower: {str(error).strip().splitlines()[0]}")
             return None
         return lambda *given: loader.boxed_run(list(given))
 
     def _build(self, path: Path, tensors: Sequence[Tensor]) -> None:
+        from torch._inductor.cpp_builder import get_cpp_compiler
+
+        get_cpp_compiler()  # it raises at once, where compiling would only after tracing
         _say_once(f"Compiling, once for this task and machine, into {path.parent}")
         eager, batch = self._eager, torch.export.Dim("batch", min=2)
 

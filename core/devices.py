@@ -1,6 +1,7 @@
 """The machine: its devices, memory and threads."""
 
 import ctypes
+import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -43,6 +44,11 @@ def require_room(setting: str, count: int, bytes_each: int, device: torch.device
             f"{setting} = {count} needs about {count * bytes_each / 1e9:,.1f} GB, but {device} has "
             f"{free / 1e9:,.1f} GB free; at most {free // bytes_each} would fit"
         )
+
+
+def usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return cores or 1
 
 
 @contextmanager

@@ -12,6 +12,10 @@ class InputError(CommrlError, ValueError):
     """A name, a value or a file that cannot be used."""
 
 
+class TaskError(CommrlError):
+    """An outside environment failed, or broke its own description."""
+
+
 class DivergedError(CommrlError, FloatingPointError):
     """A loss or a gradient stopped being finite."""
 

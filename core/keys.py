@@ -16,6 +16,7 @@ POSITION = (AGENTS, "position")  # [*B, N, 2], on request, for a channel with a 
 STATE = "state"  # [*B, S], for training only
 SUCCESS = "success"  # [*B, 1], read at an episode's last step
 STATS = "stats"  # optional group of [*B, 1] task figures, read at an episode's last step
+DROPPED = "dropped"  # optional [*B, 1]: the simulator lost this episode, so it must not count
 DONE = "done"
 TERMINATED = "terminated"
 TRUNCATED = "truncated"
@@ -39,10 +40,12 @@ CONSENSUS = (AGENTS, "consensus")  # [*B, N, D]
 INBOX = (AGENTS, "inbox")  # [*B, N, D]
 ACTION_VALUE = (AGENTS, "action_value")  # [*B, N, A]
 LOGITS = (AGENTS, "logits")  # [*B, N, A]
+ACTION_MEAN = (AGENTS, "action_mean")  # [*B, N, A], of continuous actions
+ACTION_SCALE = (AGENTS, "action_scale")  # [*B, N, A], their standard deviation
 VALUE = (AGENTS, "value")  # [*B, N, 1]
 STATE_GUESS = (AGENTS, "state_guess")  # [*B, N, S], of the standardised global state
 OBSERVATION_GUESS = (AGENTS, "observation_guess")  # [*B, N, O], of the others' mean
-ACTION = (AGENTS, "action")  # [*B, N]
+ACTION = (AGENTS, "action")  # [*B, N]; [*B, N, parts] if multi-discrete, [*B, N, A] if continuous
 
 # Any number of parts and rounds may write these [*B, N, 1] keys; a policy pools them.
 BITS = (AGENTS, "bits")

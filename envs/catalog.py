@@ -9,7 +9,7 @@ from commrl.core.errors import InputError, unknown_name
 from commrl.core.settings import Settings, override
 from commrl.envs.combat import battle
 from commrl.envs.combat.task import Combat
-from commrl.envs.outside import finding
+from commrl.envs.outside import building, finding
 from commrl.envs.outside.base import OutsideOptions
 from commrl.envs.task_env import TaskEnv
 from commrl.envs.tasks import predator_prey, traffic_junction
@@ -65,7 +65,7 @@ def make(
         raise InputError(f"num_envs must be a whole number in [1, {MAX_ENVS}], got {num_envs!r}")
     task: Task
     if isinstance(chosen, OutsideOptions):
-        task = finding.build(name, chosen, find_device(device))
+        task = building.build(name, chosen, find_device(device))
     else:
         task = TASKS[name][0](chosen, find_device(device))
     return TaskEnv(task, num_envs, seed, compact=compact, positions=positions)

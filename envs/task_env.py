@@ -1,5 +1,6 @@
 """A task's rules as a TorchRL environment."""
 
+import math
 import zlib
 from typing import Any
 
@@ -9,8 +10,8 @@ from torch import Tensor
 from torchrl.data import Bounded, Categorical, Composite, Unbounded
 from torchrl.envs import EnvBase
 
+from commrl.core import choices, keys
 from commrl.core import compact as compact_form
-from commrl.core import keys
 from commrl.core.devices import require_room
 from commrl.core.errors import InputError
 from commrl.envs.tasks.base import Task, WindowTask, World
@@ -31,6 +32,7 @@ class TaskEnv(EnvBase):
         super().__init__(device=task.device, batch_size=[num_envs])
         self.task, self._positions = task, positions
         self.n_agents, self.n_actions = task.n_agents, task.n_actions
+        self.teams: list[int] = task.team_of_each_agent()
         self.obs_size, self.horizon = task.obs_size, task.horizon
         self._compact_task = task if compact and isinstance(task, WindowTask) else None
         width = 2 * self._compact_task.entries if self._compact_task else task.obs_size
@@ -46,12 +48,15 @@ class TaskEnv(EnvBase):
 
     def rand_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
         """A legal action for each agent, chosen uniformly."""
-        legal = self.task.legal(self.world)
+        legal, task = self.task.legal(self.world), self.task
+        luck = torch.rand_like(legal, dtype=torch.float)
+        action = 2 * luck - 1 if task.continuous else choices.best(luck + legal, task.action_parts)
         if tensordict is None:
             tensordict = self.full_action_spec.zero()
-        return tensordict.set(
-            keys.ACTION, torch.rand_like(legal, dtype=torch.float).add_(legal).argmax(-1)
-        )
+        return tensordict.set(keys.ACTION, action)
+
+    def close(self, *, raise_if_closed: bool = True) -> None:
+        self.task.close()
 
     def state_dict(self) -> dict[str, Any]:
         generator = self._generator.get_state()
@@ -78,9 +83,10 @@ class TaskEnv(EnvBase):
         return world | self.task.start(num_envs, self._generator, previous)
 
     def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
-        return self._restarted(None if tensordict is None else tensordict.get("_reset", None))
+        return self.restart(None if tensordict is None else tensordict.get("_reset", None))
 
-    def _restarted(self, mask: Tensor | None) -> TensorDictBase:
+    def restart(self, mask: Tensor | None = None) -> TensorDictBase:
+        """Begin new episodes where `mask` is True, and show every environment."""
         self.task.only(mask)
         if (rows := self._rows(mask)) is None:
             self._adopt(self._started(self.batch_size[0], self.world), mask)
@@ -89,15 +95,17 @@ class TaskEnv(EnvBase):
         return self._outputs({})
 
     def maybe_reset(self, tensordict: TensorDictBase) -> TensorDictBase:
-        # All environments are shown anew, so TorchRL's slow merge of old and new is not needed.
+        # TorchRL's own would merge old and new, which takes longer than a step.
         done = tensordict[keys.DONE]
-        return tensordict.update(self._restarted(done)) if done.any() else tensordict
+        return tensordict.update(self.restart(done)) if done.any() else tensordict
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
-        action = tensordict.get(keys.ACTION)
+        return self.advance(tensordict.get(keys.ACTION), tensordict.get("_step", None))
+
+    def advance(self, action: Tensor, mask: Tensor | None = None) -> TensorDictBase:
+        """What `step` puts under "next", without TorchRL's bookkeeping or its waits for a GPU."""
         self._check(action)
         noise = self.task.draw(len(action), self._generator)
-        mask = tensordict.get("_step", None)
         self.task.only(mask)
         if (rows := self._rows(mask)) is None:
             changes, reward = self.task.step(self.world, action, noise)
@@ -123,14 +131,14 @@ class TaskEnv(EnvBase):
         self.world = self.world | changes
 
     def _check(self, action: Tensor | None) -> None:
-        shape = (*self.batch_size, self.n_agents)
-        if action is None or action.shape != shape or action.dtype != torch.long:
-            raise InputError(f"{keys.name(keys.ACTION)} must be an int64 tensor of shape {shape}")
+        spec, name = self._action_leaf, keys.name(keys.ACTION)
+        if action is None or action.shape != spec.shape or action.dtype != spec.dtype:
+            raise InputError(f"{name} must be a tensor of {spec.dtype}, shaped {tuple(spec.shape)}")
         # Reading values would stall an accelerator at every step.
-        if action.is_cpu:
+        if action.is_cpu and not self.task.continuous:
             low, high = action.aminmax()
-            if int(low) < 0 or int(high) >= self.n_actions:
-                raise InputError(f"{keys.name(keys.ACTION)} must be in [0, {self.n_actions - 1}]")
+            if int(low) < 0 or int(high) >= spec.n:
+                raise InputError(f"{name} must be in [0, {spec.n - 1}]")
 
     def _adopt(self, changes: World, mask: Tensor | None) -> None:
         if mask is not None:
@@ -172,6 +180,8 @@ class TaskEnv(EnvBase):
             keys.TERMINATED: terminated,
             keys.TRUNCATED: done ^ terminated,
         }
+        if task.drops:
+            root[keys.DROPPED] = world["dropped"].unsqueeze(-1).clone()
         if task.stats:
             root[keys.STATS] = {
                 name: world[name][:, None].to(torch.float, copy=True) for name in task.stats
@@ -186,7 +196,7 @@ class TaskEnv(EnvBase):
         self.done_spec = _spec_like(sample.select(*ends))
         # One agent's end is an observation: as a done key, TorchRL would reset on it.
         spec = _spec_like(sample.exclude(*ends))
-        spec[keys.TEAM] = Categorical(int(self.task.teams.max()) + 1, shape, device=device)
+        spec[keys.TEAM] = Categorical(max(self.teams) + 1, shape, device=device)
         if self.task.bounded_state:
             high = self.task.state_high
             spec[keys.STATE] = Bounded(0, high, sample[keys.STATE].shape, device=device)
@@ -196,7 +206,15 @@ class TaskEnv(EnvBase):
             group = Composite({key[1]: leaf}, shape=shape, device=device)
             return Composite({key[0]: group}, shape=batch, device=device)
 
-        self.action_spec = per_agent(keys.ACTION, Categorical(self.n_actions, shape, device=device))
+        if self.task.continuous:
+            action = Bounded(-1, 1, (*shape, self.n_actions), device=device)
+        else:
+            parts = [self.task.action_parts] if self.task.action_parts else []
+            action = Categorical(
+                self.n_actions // math.prod(parts), (*shape, *parts), device=device
+            )
+        self._action_leaf = action
+        self.action_spec = per_agent(keys.ACTION, action)
         self.reward_spec = per_agent(keys.REWARD, Unbounded((*shape, 1), device=device))
 
 

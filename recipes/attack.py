@@ -8,7 +8,8 @@ from commrl.core.errors import InputError
 from commrl.core.settings import flatten, override
 from commrl.pipelines.config import Config
 from commrl.pipelines.config.link_sections import Defence, LiarKind
-from commrl.pipelines.run import Run, RunFolder
+from commrl.pipelines.policy.link import has_one_choice
+from commrl.pipelines.run import Run, RunFolder, seeding
 from commrl.pipelines.run.folder import write_json
 from commrl.pipelines.run.restoring import restore
 from commrl.recipes import api
@@ -81,8 +82,9 @@ def attack(
 def _scripted(config: Config) -> Iterator[tuple[str, dict[str, Any]]]:
     yield "none", {"liars.count": 0}
     scored = config.receiver.weighs_importance or config.channel.budget is not None
+    probed = config.hears_at_once and has_one_choice(seeding.make_env(config, 1))
     for kind in get_args(LiarKind):
-        skipped = {"learned": True, "inflating": not scored, "gradient": not config.hears_at_once}
+        skipped = {"learned": True, "inflating": not scored, "gradient": not probed}
         if not skipped.get(kind):
             yield kind, {"liars.kind": kind}
 

@@ -23,6 +23,11 @@ SMALL = {
 }
 
 
+def quick_options(task):
+    """Compiling a battle takes far longer than the few steps of a test."""
+    return {"compile": False} if task.startswith("combat/") else {}
+
+
 def build(method, task, *settings):
     config = resolve(method, task, SMALL, *settings)
     env = seeding.make_env(config, config.train.envs)

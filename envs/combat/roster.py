@@ -45,7 +45,7 @@ class Stats(NamedTuple):
     kind: Tensor  # its place in the one-hot type
     layer: Tensor  # of the terrain
     footing: Tensor  # its layer when it stands: a cliff can be crossed, but not stood on
-    index: Tensor
+    number: Tensor  # its own index
     hand: Tensor  # ±1, the side on which it walks round others
 
 
@@ -82,7 +82,7 @@ def tables(allies: Army, enemies: Army, layers: tuple[str, ...], hunts: bool) ->
         "kind": allies.kinds + enemies.kinds,
         "layer": [layers.index(unit.moves) for unit in units],
         "footing": [layers.index("air" if u.moves == "air" else "ground") for u in units],
-        "index": list(index),
+        "number": list(index),
         "hand": [(-1) ** i for i in index],
     }
     stats = [derived.get(name) or [getattr(u, name) for u in units] for name in Stats._fields]

@@ -1,7 +1,8 @@
 """A battle as a task."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Generator, Tensor
@@ -62,7 +63,11 @@ class Combat(Task):
                 ("enemy_start", enemies, options.enemy_rows),
             ]
         ]
-        apart = torch.cdist(*places) - Stats(*stats).radius[:count] - Stats(*stats).radius[count:].T
+        apart = (
+            torch.cdist(places[0], places[1])
+            - Stats(*stats).radius[:count]
+            - Stats(*stats).radius[count:].T
+        )
         if apart.min() < 0:
             raise InputError("the armies overlap; move env.ally_start and env.enemy_start apart")
         goal = options.ally_start if options.enemy_goal is None else options.enemy_goal
@@ -71,13 +76,15 @@ class Combat(Task):
         self._goals = goals.T[..., None].contiguous().to(device)
         self._sight = torch.tensor(options.sight, device=device)
         own = Stats(*stats[..., 0])
+        x, y = torch.cat(places).T
         zero, energy = torch.zeros_like(own.health), ENERGY_START * (own.healing > 0)
-        fresh = Units(*torch.cat(places).T, own.health, own.shield, energy, zero, zero - 1)
+        fresh = Units(x, y, own.health, own.shield, energy, zero, zero - 1)
         self._fresh, self._type_rank, self._stats, self._pairs = (
             x.to(device) for x in (torch.stack(fresh), 2 * SIDE * own.kind[:count], stats, pairs)
         )
         self._terrain = terrain.Terrain(*(table.to(device) for table in field))
         self._possible = self._possible_orders(Stats(*stats), roster.Pairs(*pairs)).to(device)
+        self._tick: Callable[..., Sequence[Tensor]]
         self._tick, self._outcome = (
             Compiled(rule, self.shape, 3, (roster, terrain, tick, protocol))
             if options.compile
@@ -127,8 +134,8 @@ class Combat(Task):
         state, tables = before, (self._goals, self._stats, self._pairs, *self._terrain)
         for _ in range(TICKS):
             (state,) = self._tick(state, order, luck, *tables)
-        tables = (self._sight, self._stats, self._terrain.open)
-        return self._world(self._outcome(before, state, action, *tables), count)
+        outcome = self._outcome(before, state, action, self._sight, self._stats, self._terrain.open)
+        return self._world(outcome, count)
 
     def _in_lanes(self, rows: Tensor) -> Tensor:
         """[B, ...] -> [blocks, ..., lanes]. Compiled rules take two or more blocks of `LANES`."""
@@ -152,6 +159,9 @@ class Combat(Task):
             "dead_enemies": dead_enemies,
         }
         return world, reward[:, None].expand(-1, self.n_agents).contiguous()
+
+    def how_run(self) -> dict[str, Any]:
+        return {"compiled": getattr(self._outcome, "active", False)}
 
     def observe(self, world: World) -> Tensor:
         return world["observation"].clone()

@@ -67,7 +67,7 @@ def tick(
         given = (own.healing * TICK).minimum(energy / ENERGY_PER_HEALTH).minimum(missing) * planted
         energy = (energy - ENERGY_PER_HEALTH * given + ENERGY_RATE * TICK).clamp(max=ENERGY_CAP)
         cooldown = energy.where(own.healing > 0, cooldown)
-        gained = gained + given[:, :, None].where(target[:, :, None] == own.index, 0).sum(1)
+        gained = gained + given[:, :, None].where(target[:, :, None] == own.number, 0).sum(1)
     survives = flag(health > 0)
     health = (health.clamp(min=0) + gained).minimum(own.health) * survives
     shield = (shield + SHIELD_RATE * TICK * flag(calm > SHIELD_DELAY)).minimum(
@@ -82,7 +82,7 @@ def tick(
     step_x, step_y = share * (goal_x - units.x), share * (goal_y - units.y)
     rank = walks * (ahead + onward) + (1 - walks - 2 * planted) * _IDLE
     push_x, push_y = _pushes(units.x + step_x, units.y + step_y, alive, walks, rank, pair)
-    turn = SIDESTEP * own.hand * walks * engaged.maximum(flag(own.index >= shape.allies))
+    turn = SIDESTEP * own.hand * walks * engaged.maximum(flag(own.number >= shape.allies))
     step_x, step_y = step_x + push_x - turn * push_y, step_y + push_y + turn * push_x
     share = (own.speed * TICK / distance(step_x, step_y).clamp(min=1e-6)).clamp(max=1) * alive
     x, y = units.x + share * step_x, units.y + share * step_y
@@ -112,7 +112,7 @@ def _enemy_targets(units: Units, own: Stats, pair: Pairs, shape: Shape) -> Tenso
 
     A healer takes the most hurt friend nearby, or follows the nearest.
     """
-    first, last = shape.allies, len(own.index) if shape.heals else shape.allies
+    first, last = shape.allies, len(own.number) if shape.heals else shape.allies
     me, other = (
         Units(*(x[:, first:, None] for x in units)),
         Units(*(x[:, None, :last] for x in units)),
@@ -120,14 +120,14 @@ def _enemy_targets(units: Units, own: Stats, pair: Pairs, shape: Shape) -> Tenso
     mine, theirs = Stats(*(x[first:, None] for x in own)), Stats(*(x[:last] for x in own))
     apart = distance(other.x - me.x, other.y - me.y)
     gap = apart - mine.radius - theirs.radius
-    gap = gap.where(other.target != mine.index, 0)  # an attacker counts as in range
-    order = (1 + apart).where((me.target != theirs.index) | (gap > mine.range), 0)
+    gap = gap.where(other.target != mine.number, 0)  # an attacker counts as in range
+    order = (1 + apart).where((me.target != theirs.number) | (gap > mine.range), 0)
     if shape.heals:
         hurt = (other.health < theirs.health) & (apart <= HEALER_SCAN)
         order = (other.health / theirs.health).where(hurt, 1 + apart).where(mine.healing > 0, order)
     possible = (gap <= mine.scan) & (other.health * pair.may_target[first:, :last] > 0)
     # The index rides in the low digits, since a minimum vectorises far better than an argmin.
-    best = (256 * (256 * order).floor() + theirs.index).where(possible, _NOBODY).amin(2)
+    best = (256 * (256 * order).floor() + theirs.number).where(possible, _NOBODY).amin(2)
     return (best - 256 * (best / 256).floor()).where(best < _NOBODY, -1)
 
 
@@ -135,7 +135,7 @@ def _incoming(
     units: Units, own: Stats, pair: Pairs, shape: Shape, shot: Tensor, x: Tensor, y: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The damage and the number of hits on each unit. `shot` is whom each fires at, at (x, y)."""
-    struck = flag(shot[:, :, None] == own.index)
+    struck = flag(shot[:, :, None] == own.number)
     damage, hits = (pair.harm * struck).sum(1), (own.hits[:, None] * struck).sum(1)
     if rows := list(shape.splashers):
         shot, x, y = (value[:, rows, None] for value in (shot, x, y))
@@ -147,7 +147,7 @@ def _incoming(
             min=0
         )
         touched = (along * along + across * across <= own.radius**2) & (pair.harm[rows] > 0)
-        struck = flag(touched & (shot >= 0) & (shot != own.index))
+        struck = flag(touched & (shot >= 0) & (shot != own.number))
         damage = damage + (pair.harm[rows] * struck).sum(1)
         hits = hits + (own.hits[rows, None] * struck).sum(1)
     return damage, hits

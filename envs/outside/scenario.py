@@ -1,4 +1,4 @@
-"""A VMAS scenario as a task, with its discrete actions."""
+"""A VMAS scenario as a task."""
 
 import random
 from collections.abc import Iterator
@@ -9,54 +9,64 @@ import numpy as np
 import torch
 import vmas
 from torch import Generator, Tensor
-from torch.nn.functional import pad
 from vmas.simulator.environment import Environment
 
-from commrl.core.errors import InputError
+from commrl.core.errors import InputError, TaskError, unknown_name
 from commrl.envs.outside.base import OutsideTask
+from commrl.envs.outside.description import Actions, ActionSpace, Description
+from commrl.envs.outside.finding import blaming
+from commrl.envs.outside.observations import Flattener
 from commrl.envs.tasks.base import Scene, World
 
 STOCK = (*vmas.scenarios, *vmas.mpe_scenarios, *vmas.debug_scenarios)
+LIMIT = 100  # steps; scenarios have no limit of their own
 
 
 class ScenarioTask(OutsideTask):
-    """`source()` gives a scenario, or a stock one's name, and the arguments of its world.
+    """The time limit is commrl's, because VMAS would report its own as a termination."""
 
-    The time limit is commrl's, because VMAS would report its own as a termination.
-    """
-
-    def setup(self) -> None:
+    def describe(self) -> Description:
         self._streams = [torch.get_rng_state(), np.random.get_state(), random.getstate()]
-        self._env = self._built(1, 0)
-        with self._own_streams():
-            sizes = [_flat(seen).shape[1] for seen in self._env.reset()]
-        self.set_sizes(sizes, (space.n for space in self._env.action_space), None)
+        self._env = env = self._built(1, 0)
+        self._shapes = [[tuple(x.shape[1:]) for x in _leaves(seen)] for seen in self._seen()]
+        self._flattener = flat = Flattener(self._shapes, self.source.image_side)
+        spaces = [
+            ActionSpace((int(x.n),))
+            if self.options.discrete
+            else ActionSpace.between(x.low, x.high)
+            for x in env.action_space
+        ]
+        names, teams = zip(*((agent.name, agent.adversary) for agent in env.agents), strict=True)
+        return Description(
+            list(names), Actions(spaces), flat.size, LIMIT, flat.image, teams=list(teams)
+        )
 
-    def team_of_each_agent(self) -> list[int]:
-        return [int(agent.adversary != self._env.agents[0].adversary) for agent in self._env.agents]
-
-    def start(self, count: int, generator: Generator, previous: World | None) -> World:
+    def restarted(self, count: int, generator: Generator) -> World:
         (seed,) = self.seeds(1, generator)
-        if self.chosen is None:
-            # Built anew, since some scenarios carry more than their reset clears.
-            self._env = self._built(count, seed)
-        with self._own_streams():
-            for row in self.rows(count) if self.chosen is not None else ():
-                self._env.reset_at(row, return_observations=False)
-            (seen,) = self._env.get_from_scenario(True, False, False, False)
-        return {"observation": self._stacked(seen)}
+        with blaming(self.source.name, "reset"):
+            if self.chosen is None:
+                # Built anew, since some scenarios carry more than their reset clears.
+                self._env = self._built(count, seed)
+            else:
+                with self._own_streams():
+                    for row in self.rows(count):
+                        self._env.reset_at(row, return_observations=False)
+            return self._shown(self._seen(), count)
 
-    def step(self, world: World, action: Tensor, noise: World) -> tuple[World, Tensor]:
-        with self._own_streams():
-            seen, rewards, done, _ = self._env.step(list(action.T.clone()))
-        reward = torch.stack([paid.reshape(len(action)) for paid in rewards], 1).float()
-        return {"observation": self._stacked(seen), "terminated": done}, reward
-
-    def legal(self, world: World) -> Tensor:
-        return self.offered.repeat(len(world["step"]), 1, 1)
+    def stepped(self, world: World, action: Tensor) -> World:
+        spaces, count = self.description.actions.spaces, len(action)
+        orders = [
+            (own[:, : len(space.low)] if self.continuous else own).clone()
+            for own, space in zip(action.unbind(1), spaces, strict=True)
+        ]
+        with blaming(self.source.name, "a step"), self._own_streams():
+            seen, rewards, done, _ = self._env.step(orders)
+            reward = torch.stack([paid.reshape(count) for paid in rewards], 1).float()
+            return self._shown(seen, count) | {"terminated": done, "reward": reward}
 
     def positions(self, world: World) -> Tensor:
-        return torch.stack([agent.state.pos for agent in self._env.agents], 1)
+        places = torch.stack([agent.state.pos for agent in self._env.agents], 1)
+        return places.expand(len(world["step"]), -1, -1)
 
     def scene(self, world: World, action: Tensor | None) -> Scene:
         try:
@@ -66,9 +76,23 @@ class ScenarioTask(OutsideTask):
             raise InputError(f"VMAS needs OpenGL, EGL and GLU to draw ({error})") from None
 
     def _built(self, count: int, seed: int) -> Any:
-        scenario, arguments = self.source()
+        source = self.source
+        if source.name.startswith("vmas/"):
+            if (scenario := source.name.removeprefix("vmas/")) not in STOCK:
+                raise unknown_name("VMAS scenario", scenario, STOCK)
+            arguments = source.arguments
+        else:
+            scenario, arguments = source.make(), {} if source.takes() else source.arguments
         with self._own_streams():
-            return vmas.make_env(scenario, count, self.device, False, seed=seed, **arguments)
+            return vmas.make_env(
+                scenario,
+                count,
+                self.device,
+                not self.options.discrete,
+                seed=seed,
+                clamp_actions=True,
+                **arguments,
+            )
 
     @contextmanager
     def _own_streams(self) -> Iterator[None]:
@@ -81,12 +105,24 @@ class ScenarioTask(OutsideTask):
             self._streams = list(Environment.vmas_random_state)
             Environment.vmas_random_state[:] = others
 
-    def _stacked(self, observations: list[Any]) -> Tensor:
-        flat = map(_flat, observations)
-        return torch.stack([pad(seen, [0, self.obs_size - seen.shape[1]]) for seen in flat], 1)
+    def _seen(self) -> Any:
+        with self._own_streams():
+            return self._env.get_from_scenario(True, False, False, False)[0]
+
+    def _shown(self, observations: list[Any], count: int) -> World:
+        flat = torch.zeros(count, self.n_agents, self.obs_size, device=self.device)
+        for slot, seen in enumerate(observations):
+            arrays = list(_leaves(seen))
+            if (shapes := [tuple(x.shape[1:]) for x in arrays]) != self._shapes[slot]:
+                name, first = self.description.names[slot], self._shapes[slot]
+                raise TaskError(f"the observation of {name} changed shape from {first} to {shapes}")
+            self._flattener.write(slot, arrays, flat[:, slot])
+        return {"observation": flat, "alive": flat.new_ones(flat.shape[:2], dtype=torch.bool)}
 
 
-def _flat(seen: Any) -> Tensor:
+def _leaves(seen: Any) -> Iterator[Tensor]:
     if isinstance(seen, dict):
-        return torch.cat([_flat(part) for part in seen.values()], 1)
-    return seen.reshape(len(seen), -1).float()
+        for part in seen.values():
+            yield from _leaves(part)
+    else:
+        yield seen.float()

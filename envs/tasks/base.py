@@ -53,6 +53,12 @@ class Task(ABC):
     horizon: int
     state_high: float = 1.0
     bounded_state = True  # if not, `state_high` is only its scale
+    continuous = False  # an action is `n_actions` values in [-1, 1]
+    action_parts: int | None = None  # it is this many choices, which share `n_actions` equally
+    image: tuple[int, int, int] | None = None  # an observation starts with these pixels, [H, W, C]
+    drops = False  # the world has `dropped`, for an episode that the simulator lost
+    lends = False  # so costly to start that evaluation borrows training's, between collections
+    eval_batch: int | None = 256  # episodes evaluated at once; None: as many as in training
     skips_idle = False  # a step costs enough to repay giving it the running environments alone
     stats: tuple[str, ...] = ()  # world entries that evaluation reports
 
@@ -106,6 +112,13 @@ class Task(ABC):
     def scene(self, world: World, action: Tensor | None) -> Scene:
         """The first environment, after the `action` that led to it."""
         raise InputError(f"{type(self).__name__} has no picture")
+
+    def how_run(self) -> dict[str, Any]:
+        """What the machine decides that may change results, once the task has been reset."""
+        return {}
+
+    def close(self) -> None:  # noqa: B027
+        """Release what an outside simulator holds."""
 
     def team_of_each_agent(self) -> list[int]:
         return [0] * self.n_agents

@@ -24,6 +24,7 @@ class Channel(Settings):
     bits: int | None = setting(None, "bits per value; none: float32", 1, 16)
     codebook: int | None = setting(None, "bits per whole packet, in place of bits per value", 1, 12)
     budget: int | None = setting(None, "most senders in an exchange, by importance", 0, 10**6)
+    teams: Literal["own", "shared"] = setting("own", "each team has a channel, or all hear all")
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -106,6 +106,7 @@ class Train(Settings):
     gamma: float = setting(0.99, "discount", 0, 1)
     td_lambda: float = setting(0.9, "λ of the returns: 0 is one-step, 1 Monte Carlo", 0, 1)
     reward_scale: float = setting(1.0, "multiplies rewards in the loss, not in metrics", 0)
+    normalise_rewards: bool = setting(False, "first divide them by the returns' running size")
     bootstrap: bool = setting(True, "value continues past a time limit; false: it ends there")
     guess_state: float = setting(
         0.0, "weight of a loss for guessing the global state from memory and inbox", 0, 1000
@@ -157,6 +158,7 @@ class PolicyGradient(Settings):
     entropy: float = setting(0.01, "first weight of the entropy bonus", 0, 100)
     final_entropy_share: float = setting(1.0, "that weight ends the schedule at this share", 0, 1)
     barrier: bool = setting(False, "that bonus is for the mean log-probability, not the entropy")
+    action_scale: float = setting(0.5, "first deviation of continuous actions in [-1, 1]", 0.02, 2)
     value_weight: float = setting(0.5, "weight of the baseline's loss", 0, 100)
     critic: Literal["local", "central"] = setting("local", "central also reads the global state")
     normalise: bool = setting(True, "standardise advantages over living agents' steps")

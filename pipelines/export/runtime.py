@@ -15,7 +15,6 @@ import numpy as np
 import onnxruntime
 
 FORMAT = 1
-_DENIED = {False: np.array([False]), True: np.array([True])}
 _POWERS = 1 << np.arange(16, dtype=np.int32)
 
 
@@ -28,23 +27,30 @@ class Agent:
             raise ValueError(f"this export has format {manifest['format']}; use its own agent.py")
         if not 0 <= index < manifest["agents"]:
             raise ValueError(f"index must be from 0 to {manifest['agents'] - 1}, got {index}")
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = 1
-        self._sessions = [
-            onnxruntime.InferenceSession(
-                Path(folder, manifest["models"][index], f"{stage['name']}.onnx"), options
-            )
-            for stage in manifest["stages"]
-        ]
-        self._others = [other for other in range(manifest["agents"]) if other != index]
-        self._message, self.rounds = manifest["message"], len(self._sessions) - 1
-        self._names = [(list(s["inputs"]), list(s["outputs"])) for s in manifest["stages"]]
-        self._everyone = np.ones(len(self._others), bool)
-        self._anything = np.ones(manifest["actions"], bool)
         self._values: dict[str, Any] = {}
-        self._stage = 0
+        stages = [Path(folder, manifest["models"][index], s["name"]) for s in manifest["stages"]]
+        self._stages = list(map(self._bound, stages, manifest["stages"]))
+        self._others = [other for other in range(manifest["agents"]) if other != index]
+        channels = np.array(manifest["channels"])
+        self._audible = channels[self._others] == channels[index]
+        self._message, self.rounds = manifest["message"], len(stages) - 1
+        self._stage = -1
         self.generator = np.random.default_rng(seed)
         self.memory = np.zeros(manifest["memory"]["size"], np.float32)
+
+    def _bound(self, model: Path, stage: Mapping[str, Any]) -> tuple[Any, Any]:
+        """A session that works on fixed arrays: handing them over anew would double its time."""
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = 1
+        session = onnxruntime.InferenceSession(model.with_suffix(".onnx"), options)
+        binding, values = session.io_binding(), self._values
+        values["scratch"] = values.pop("next_scratch", None)
+        sides = [("inputs", binding.bind_ortvalue_input), ("outputs", binding.bind_ortvalue_output)]
+        for side, bind in sides:
+            for name, form in stage[side].items():
+                array = values.setdefault(name, np.zeros(form["shape"], form["type"]))
+                bind(name, onnxruntime.OrtValue.ortvalue_from_numpy(array))
+        return session, binding
 
     def reset(self) -> None:
         """Forget the episode, but not what a defence has learned about the other agents."""
@@ -52,15 +58,18 @@ class Agent:
 
     def send(self, observation: Any, alive: Any = None, action_mask: Any = None) -> bytes | None:
         """Begin a step. `alive` covers the whole team; by default all live, and all is legal."""
+        values = self._values
+        _fill(values["observation"], np.asarray(observation, np.float32), "observation")
+        _fill(values["action_mask"], action_mask, "action_mask")
+        values["memory"][:] = self.memory
+        if "uniform" in values:
+            self.generator.random(dtype=np.float32, out=values["uniform"])
         self._stage = 0
-        self._values = {
-            "observation": np.asarray(observation, np.float32),
-            "alive": self._everyone if alive is None else _flags(alive)[self._others],
-            "action_mask": self._anything if action_mask is None else _flags(action_mask),
-            "memory": self.memory,
-            "uniform": self.generator.random(self.manifest["draws"], np.float32),
-        }
-        return self._speak() if self.rounds else None
+        if not self.rounds:
+            return None
+        living = True if alive is None else np.ravel(alive)[self._others]
+        np.logical_and(self._audible, living, out=values["alive"])
+        return self._speak()
 
     def reply(self, inbox: Mapping[int, bytes], denied: bool = False) -> bytes | None:
         """Hear one round and speak in the next. `denied`: a budget refused the last payload."""
@@ -69,44 +78,51 @@ class Agent:
         self._hear(inbox, denied)
         return self._speak()
 
-    def act(self, inbox: Mapping[int, bytes], denied: bool = False) -> int:
-        """Hear the last round and choose. `probabilities` then holds the action distribution."""
-        if self._stage != self.rounds or not self._values:
+    def act(self, inbox: Mapping[int, bytes], denied: bool = False) -> Any:
+        """Hear the last round and choose: an index, or an array if the action has several values.
+
+        `probabilities`, or for a continuous action `scale`, then holds its distribution.
+        """
+        if self._stage != self.rounds:
             raise RuntimeError(f"a step is send, {max(0, self.rounds - 1)} × reply, and act")
         if self.rounds:
             self._hear(inbox, denied)
-        self.probabilities, action, self.memory = self._run()
-        if self.manifest["greedy"]:
-            return int(action[0])
-        chances = self.probabilities.astype(float)
-        return int(self.generator.choice(len(chances), p=chances / chances.sum()))
+        self._run()
+        values, greedy = self._values, self.manifest["greedy"]
+        self.memory, action = values["next_memory"].copy(), values["action"].copy()
+        if "scale" in values:
+            self.scale = values["scale"].copy()
+            return (action if greedy else self.generator.normal(action, self.scale)).clip(-1, 1)
+        self.probabilities = chances = values["probabilities"].copy()
+        if not greedy:
+            action = (chances / self.generator.exponential(size=chances.shape)).argmax(-1)
+        return action if chances.ndim > 1 else action.item()
 
     @property
     def bid(self) -> float:
         """Under a budget, the importance claimed for the last payload."""
         return float(self._values["bid"][0])
 
-    def _run(self) -> list[Any]:
-        (inputs, outputs), session = self._names[self._stage], self._sessions[self._stage]
+    def _run(self) -> None:
+        session, binding = self._stages[self._stage]
         self._stage += 1
-        return session.run(outputs, {name: self._values[name] for name in inputs})
+        session.run_with_iobinding(binding)
 
     def _speak(self) -> bytes | None:
-        self._values.update(zip(self._names[self._stage][1], self._run(), strict=True))
-        self._values["scratch"] = self._values["next_scratch"]
+        self._run()
         return pack(self._values["packet"], self._message) if self._values["sent"][0] else None
 
     def _hear(self, inbox: Mapping[int, bytes], denied: bool) -> None:
         """A payload that is missing, of the wrong size or not finite counts as lost."""
-        blank = bytes(self._message["bytes"])
+        values, blank = self._values, bytes(self._message["bytes"])
         payloads = [inbox.get(other) or b"" for other in self._others]
         whole = [len(payload) == len(blank) for payload in payloads]
-        joined = b"".join(p if ok else blank for p, ok in zip(payloads, whole, strict=True))
-        packets = unpack(joined, self._message)
-        delivered = np.array(whole, bool)
-        if packets.dtype.kind == "f" and not np.isfinite(packets).all():
-            delivered &= np.isfinite(packets).all(1)
-        self._values.update(packets=packets, delivered=delivered, denied=_DENIED[bool(denied)])
+        joined = b"".join([p if ok else blank for p, ok in zip(payloads, whole, strict=True)])
+        values["packets"][:], values["delivered"][:] = unpack(joined, self._message), whole
+        if not np.isfinite(values["packets"]).all():
+            values["delivered"] &= np.isfinite(values["packets"]).all(1)
+        if "denied" in values:
+            values["denied"][0] = denied
 
 
 def pack(packet: Any, message: Mapping[str, Any]) -> bytes:
@@ -127,5 +143,8 @@ def unpack(payloads: bytes, message: Mapping[str, Any]) -> Any:
     return bits @ _POWERS[:width]
 
 
-def _flags(given: Any) -> Any:
-    return np.asarray(given, bool).ravel()
+def _fill(array: Any, given: Any, name: str) -> None:
+    """With ones, if nothing is given."""
+    if given is not None and (given := np.asarray(given).ravel()).size != array.size:
+        raise ValueError(f"{name} must have {array.size} values, got {given.size}")
+    array[:] = 1 if given is None else given

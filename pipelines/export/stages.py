@@ -11,19 +11,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from commrl.components import ObservationEncoder
+from commrl.components import ActionScale, ObservationEncoder
 from commrl.components.channel import Meter
 from commrl.components.coding import Coder
 from commrl.components.layers import AgentLinear
 from commrl.components.links import Arbiter
-from commrl.components.packets import PACKET, Deliver, Reach
+from commrl.components.packets import PACKET, Deliver, Overhear, Reach
 from commrl.components.part import as_tuple
-from commrl.core import keys
+from commrl.core import choices, keys
 from commrl.core.errors import InputError
 from commrl.core.keys import Key
+from commrl.envs import TaskEnv
 from commrl.pipelines.export.draws import Draws
 from commrl.pipelines.policy import Policy
 from commrl.pipelines.policy.graph import Node
+from commrl.pipelines.policy.teams import one_team
 
 MAX_DRAWS = 1 << 16
 Values = dict[Key, Tensor]
@@ -36,11 +38,15 @@ def tells_agents_apart(policy: Policy) -> bool:
 def _has_own_weights(module: nn.Module) -> bool:
     if isinstance(module, ObservationEncoder):
         return module.identity is not None
-    return isinstance(module, AgentLinear) and module.agents is not None
+    return isinstance(module, AgentLinear | ActionScale) and module.agents is not None
 
 
-def only_agent(policy: Policy, agent: int) -> Policy:
+def only_agent(policy: Policy, agent: int, team: int) -> Policy:
     """A copy that has this agent's weights alone."""
+    if policy.teams > 1:
+        policy = Policy(
+            *(m for m in one_team(policy.in_order, team) if not isinstance(m, Overhear))
+        )
     policy = copy.deepcopy(policy)
     for module in filter(_has_own_weights, policy.modules()):
         if isinstance(module, AgentLinear):
@@ -53,9 +59,10 @@ def only_agent(policy: Policy, agent: int) -> Policy:
 class Agent:
     """`stages` are one `send` for each round and then `act`, with `examples` of their inputs."""
 
-    def __init__(self, policy: Policy, agents: int, obs_size: int, actions: int) -> None:
-        self.policy, self.agents, graph = policy, agents, policy.graph
-        self.head = keys.LOGITS if policy.writes(keys.LOGITS) else keys.ACTION_VALUE
+    def __init__(self, policy: Policy, env: TaskEnv) -> None:
+        self.policy, self.agents, graph = policy, env.n_agents, policy.graph
+        self.parts = env.task.action_parts
+        self.heads = [policy.head, *[keys.ACTION_SCALE] * env.task.continuous]
         # What outlives an episode comes last, so that the rest can be cleared as one slice.
         slots = sorted(graph.carried, key=lambda slot: graph.carried[slot] in graph.lasting)
         self.memory = {slot: graph.widths[slot] for slot in slots}
@@ -73,7 +80,7 @@ class Agent:
         inside = copy.copy(graph)
         inside.nodes = [node for node in graph.nodes if node not in outside]
         self.spoken = [self._spoken(index) for index in range(len(self.meters))]
-        self.results = [self.head, *(graph.carried[slot] for slot in self.memory)]
+        self.results = [*self.heads, *(graph.carried[slot] for slot in self.memory)]
         wanted = [
             [*spoken.values(), self.deliveries[i].reads[1]] for i, spoken in enumerate(self.spoken)
         ]
@@ -83,7 +90,7 @@ class Agent:
             needed = inside.sources(slots, replay=False, across_steps=False)
             self.nodes.append([node for node in needed if node not in done])
             done += self.nodes[-1]
-        self._trace(obs_size, actions)
+        self._trace(env.obs_size, env.n_actions)
 
     def _spoken(self, index: int) -> dict[str, Key]:
         spoken = {"packet": self.meters[index].reads[1], "sent": self.reaches[index].reads[1]}
@@ -164,15 +171,21 @@ class Agent:
     def outputs(self, index: int, values: Values) -> dict[str, Tensor]:
         """All of a stage's outputs but `scratch`."""
         if index == len(self.spoken):
-            scores, *memory = (values[slot][0] for slot in self.results)
-            action = scores.argmax(-1, keepdim=True)
-            chosen = (torch.arange(len(scores)) == action).float()
-            chances = scores.softmax(-1) if self.head == keys.LOGITS else chosen
-            return {"probabilities": chances, "action": action, "next_memory": _joined(memory)}
+            memory = _joined(values[slot] for slot in self.results[len(self.heads) :])
+            return self._choice(*(values[key] for key in self.heads)) | {"next_memory": memory}
         spoken = {name: values[slot][0] for name, slot in self.spoken[index].items()}
         if self.coder is not None:
             spoken["packet"] = self.coder.encode(spoken["packet"]).int()
         return spoken | {"sent": spoken["sent"] > 0}
+
+    def _choice(self, scores: Tensor, scale: Tensor | None = None) -> dict[str, Tensor]:
+        if scale is not None:
+            return {"scale": scale[0].clone(), "action": scores[0]}
+        scores = choices.split(scores[0], self.parts)
+        action = scores.argmax(-1, keepdim=True)
+        chosen = (torch.arange(scores.shape[-1]) == action).float()
+        chances = scores.softmax(-1) if self.heads[0] == keys.LOGITS else chosen
+        return {"probabilities": chances, "action": action.flatten()}
 
 
 class Stage(nn.Module):

@@ -28,7 +28,7 @@ FORMAT = 1
 
 def deployed(config: Config) -> Config:
     """Without what the world does to packets. An agent keeps its coding, bids and defences."""
-    kept = {name: getattr(config.channel, name) for name in ("bits", "codebook", "budget")}
+    kept = {name: getattr(config.channel, name) for name in ("bits", "codebook", "budget", "teams")}
     channel = link_sections.Channel(**kept)
     return replace(config, channel=channel, liars=link_sections.Liars())
 
@@ -39,11 +39,13 @@ def write_export(policy: Policy, config: Config, env: TaskEnv, out: Path) -> dic
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} is already in use; choose another --out")
     apart = tells_agents_apart(policy)
-    folders = [f"agent-{index}" if apart else "." for index in range(env.n_agents)]
+    shared = [f"team-{team}" if policy.teams > 1 else "." for team in env.teams]
+    folders = [f"agent-{index}" if apart else folder for index, folder in enumerate(shared)]
     out.resolve().parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out.resolve().parent) as scratch, torch.no_grad():
-        for index, folder in enumerate(dict.fromkeys(folders)):
-            agent = Agent(only_agent(policy, index), env.n_agents, env.obs_size, env.n_actions)
+        for folder in dict.fromkeys(folders):
+            index = folders.index(folder)
+            agent = Agent(only_agent(policy, index, env.teams[index]), env)
             stages = _write_stages(agent, Path(scratch, folder))
         size = sum(agent.memory.values())
         manifest = {
@@ -53,6 +55,7 @@ def write_export(policy: Policy, config: Config, env: TaskEnv, out: Path) -> dic
             "task_options": asdict(config.env),
             "agents": env.n_agents,
             "actions": env.n_actions,
+            "channels": env.teams if config.channel.teams == "own" else [0] * env.n_agents,
             "greedy": config.value_based or config.eval.greedy,
             "draws": agent.draws,
             "memory": {"size": size, "cleared": size - agent.lasting},

@@ -6,19 +6,27 @@ from torch import Tensor
 
 from commrl.core import keys
 from commrl.pipelines.config.sections import PolicyGradient, Train
-from commrl.pipelines.learning.returns import continuation, lambda_returns, masked_mean, rewards
+from commrl.pipelines.learning.returns import (
+    continuation,
+    lambda_returns,
+    masked_mean,
+    members,
+    rewards,
+    team_means,
+)
 from commrl.pipelines.policy.policy import acting_mask
 
 
 @torch.no_grad()
 def advantages(
-    episodes: TensorDictBase, value: Tensor, train: Train, pg: PolicyGradient
+    episodes: TensorDictBase, value: Tensor, train: Train, pg: PolicyGradient, teams: int = 1
 ) -> tuple[Tensor, Tensor]:
     """Advantage and value target, each [B, T, N, 1], from value [B, T + 1, N, 1]."""
     has_value, goes_on = (x.unsqueeze(-1) for x in continuation(episodes, train.bootstrap))
     reward, next_alive = rewards(episodes, train.task_weight), episodes[keys.ALIVE][:, 1:]
+    slots = members(episodes, teams)
     if pg.returns == "team":
-        reward = reward.mean(-2, keepdim=True)
+        reward = (team_means(reward, slots).unsqueeze(-2) * slots).sum(-3)
     else:
         # When a slot is refilled, that step's task reward belongs to the newcomer.
         newcomers = episodes[keys.after(keys.REWARD)][:, :-1] * episodes[keys.IS_INIT][:, 1:]
@@ -30,7 +38,9 @@ def advantages(
     target = lambda_returns(train.reward_scale * reward, next_value, train.gamma * has_value, trace)
     advantage = target - value[:, :-1]
     if pg.normalise:
-        acted = acting_mask(episodes)[:, :-1]
-        advantage = advantage - masked_mean(advantage, acted)
-        advantage = advantage / (masked_mean(advantage.square(), acted).sqrt() + 1e-8)
+        for own in slots:
+            acted = acting_mask(episodes)[:, :-1] & own
+            centred = advantage - masked_mean(advantage, acted)
+            scaled = centred / (masked_mean(centred.square(), acted).sqrt() + 1e-8)
+            advantage = scaled.where(own, advantage)
     return advantage, target

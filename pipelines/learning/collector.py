@@ -5,18 +5,23 @@ from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
 from torchrl.collectors import Collector
 from torchrl.envs.utils import ExplorationType, set_exploration_type
 
 from commrl.core import keys
+from commrl.core.errors import TaskError
 from commrl.core.keys import Key
 from commrl.envs import TaskEnv
+from commrl.pipelines.learning.episodes import trimmed
 from commrl.pipelines.policy.policy import Policy, State
 
 OUTCOMES = (keys.REWARD, keys.AGENT_TERMINATED, keys.TERMINATED)
+CHECK_EVERY = 8  # steps between asking a GPU whether any episode still runs
+REPLAYS = 5  # of a collection that the simulator lost whole
 
 # Called before each step and after the last, with the action that led there.
-Watcher = Callable[[TaskEnv, torch.Tensor | None], None]
+Watcher = Callable[[TaskEnv, Tensor | None], None]
 
 
 class Lasting:
@@ -44,13 +49,34 @@ def play(
 
     The result is [B, T + 1], where T is the longest episode and `valid` marks the real steps.
     The step after an episode's last holds its final observation, with the policy's draws for it,
-    so nothing is stored twice under "next".
+    so nothing is stored twice under "next". Episodes that the simulator lost are left out.
     """
+    lost = 0
+    for _ in range(REPLAYS):
+        episodes = _play(env, policy, explore, max_steps, lasting or Lasting(), watch)
+        if not env.task.drops:
+            return episodes
+        kept = ~episodes.pop(keys.DROPPED)[:, -1, 0]
+        lost += int((~kept).sum())
+        if kept.any():
+            episodes = trimmed(episodes[kept])
+            share = torch.full(episodes[keys.VALID].shape, lost / len(episodes), device=env.device)
+            return episodes.set((keys.STATS, keys.DROPPED), share)
+    raise TaskError(f"the simulator lost its connection in each of {lost} episodes in a row")
+
+
+def _play(
+    env: TaskEnv,
+    policy: Policy,
+    explore: bool,
+    max_steps: int | None,
+    lasting: Lasting,
+    watch: Watcher | None,
+) -> TensorDictBase:
     mode = ExplorationType.RANDOM if explore else ExplorationType.DETERMINISTIC
     seen = [key for key in env.observation_spec.keys(True, True) if key not in OUTCOMES]
     steps: list[dict[Key, Any]] = []
     acts: list[dict[Key, Any]] = []
-    lasting = lasting or Lasting()
     state = {key: rows[: env.batch_size[0]].to(env.device) for key, rows in lasting.state.items()}
     with torch.inference_mode(), set_exploration_type(mode):
         now = env.reset()
@@ -64,18 +90,26 @@ def play(
                 state[key] = state[key].where(running.unsqueeze(-1), before.get(key, 0))
             acts.append(chosen)
             steps.append({key: now.get(key) for key in seen} | {keys.VALID: running})
-            count = int(running.sum())
-            if not count:
+            count = int(running.sum()) if running.is_cpu or len(steps) % CHECK_EVERY == 0 else None
+            if count == 0:
                 break
-            if count < len(running):
-                now.set("_step", running.squeeze(-1))
-            now = env.step(now.set(keys.ACTION, chosen[keys.ACTION]))["next"]
+            mask = None if count == len(running) else running.squeeze(-1)
+            now = _stepped(env, now, chosen[keys.ACTION], mask)
             steps[-1] |= {keys.after(key): now.get(key) for key in OUTCOMES}
             running = running & ~now[keys.DONE] & (len(steps) != max_steps)
         steps[-1] |= {keys.after(key): torch.zeros_like(now[key]) for key in OUTCOMES}
     lasting.state = {key: state[key] for key in sorted(policy.graph.lasting)}
     episodes = _stacked(steps) | policy.record(_stacked(acts))
-    return TensorDict(episodes, [len(running), len(steps)], device=env.device)
+    stacked = TensorDict(episodes, [len(running), len(steps)], device=env.device)
+    return stacked if running.is_cpu else trimmed(stacked)
+
+
+def _stepped(env: Any, now: TensorDictBase, action: Tensor, mask: Tensor | None) -> TensorDictBase:
+    if isinstance(env, TaskEnv):  # and not one under TorchRL's transforms
+        return env.advance(action, mask)
+    return env.step(now.update({keys.ACTION: action} | ({} if mask is None else {"_step": mask})))[
+        "next"
+    ]
 
 
 def _stacked(steps: list[dict[Key, Any]]) -> dict[Key, Any]:

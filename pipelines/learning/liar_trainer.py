@@ -11,7 +11,7 @@ from torch.optim import Adam
 from commrl.components.heads import ILLEGAL
 from commrl.components.liars import LearnedLiar
 from commrl.components.trust import EVIDENCE, SCORED, Judge
-from commrl.core import keys
+from commrl.core import choices, keys
 from commrl.core.errors import DivergedError
 from commrl.core.keys import Key
 from commrl.envs import TaskEnv
@@ -128,4 +128,5 @@ def _log_prob(outputs: dict[Key, Tensor], episodes: TensorDictBase) -> Tensor:
     below_best = value - value.amax(-1, keepdim=True)
     scale = -masked_mean(below_best.detach(), legal & acting_mask(episodes)).clamp(max=-1e-8)
     logits = (below_best / scale).where(legal, ILLEGAL)
-    return logits.log_softmax(-1).gather(-1, episodes[keys.ACTION].unsqueeze(-1))
+    action = episodes[keys.ACTION]
+    return choices.taken(choices.log_softmax(logits, choices.parts_of(action, logits)), action)

@@ -38,7 +38,8 @@ class MAPPOLoss(ReinforceLoss):
     def prepare(self, episodes: TensorDictBase) -> TensorDictBase:
         """Add what stays fixed over the epochs. Collect `episodes` after making this loss."""
         outputs = {key: episodes[key] for key in self._acted}
-        estimates = advantages(episodes, self.value(episodes, outputs), self.returns, self.pg)
+        value = self.value(episodes, outputs)
+        estimates = advantages(episodes, value, self.returns, self.pg, self.policy.teams)
         advantage, target = (pad(x, [0, 0, 0, 0, 0, 1]) for x in estimates)
         fixed = {ADVANTAGE: advantage, VALUE_TARGET: target, OLD_LOG_PROB: outputs[keys.LOG_PROB]}
         return episodes.exclude(*self._acted).update(fixed)

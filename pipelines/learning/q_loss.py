@@ -10,25 +10,33 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from commrl.core import keys
+from commrl.core import choices, keys
 from commrl.core.keys import Key
 from commrl.pipelines.config.sections import Q, Train
 from commrl.pipelines.learning.episode_loss import EpisodeLoss
-from commrl.pipelines.learning.returns import continuation, lambda_returns, masked_mean, rewards
+from commrl.pipelines.learning.returns import (
+    continuation,
+    lambda_returns,
+    masked_mean,
+    members,
+    rewards,
+    team_means,
+)
 from commrl.pipelines.policy import Policy
+from commrl.pipelines.policy.teams import for_each_team, team_copies
 
 
 class EpisodeQLoss(EpisodeLoss):
-    """The squared TD(λ) error of the team's value. `mixer` is one of TorchRL's mixers."""
+    """The squared TD(λ) error of each team's value. `mixer` is one of TorchRL's mixers."""
 
     needs = (keys.ACTION_VALUE,)
     updates: Tensor
 
     def __init__(self, policy: Policy, mixer: nn.Module, train: Train, q: Q) -> None:
         super().__init__(policy, train)
-        self.mixer, self.q = mixer, q
+        self.mixer, self.q = for_each_team(mixer, policy.teams), q
         self.target_policy = copy.deepcopy(policy).requires_grad_(False)
-        self.target_mixer = copy.deepcopy(mixer).requires_grad_(False)
+        self.target_mixer = copy.deepcopy(self.mixer).requires_grad_(False)
         self.register_buffer("updates", torch.tensor(0))
 
     def step_target(self) -> None:
@@ -40,10 +48,10 @@ class EpisodeQLoss(EpisodeLoss):
 
     def terms(self, episodes: TensorDictBase, outputs: dict[Key, Tensor]) -> dict[str, Tensor]:
         action_value = outputs[keys.ACTION_VALUE]
-        taken = action_value.gather(-1, episodes[keys.ACTION].unsqueeze(-1))
+        taken = choices.taken(action_value, episodes[keys.ACTION])
         value = _mix(self.mixer, taken, episodes)[:, :-1]
         error = value - self.targets(episodes, action_value)
-        valid = episodes[keys.VALID][:, :-1]
+        valid = episodes[keys.VALID][:, :-1].expand_as(error)
         return {
             "loss_td": masked_mean(error.square(), valid),
             "team_value": masked_mean(value.detach(), valid),
@@ -51,18 +59,26 @@ class EpisodeQLoss(EpisodeLoss):
 
     @torch.no_grad()
     def targets(self, episodes: TensorDictBase, action_value: Tensor) -> Tensor:
-        """[B, T, 1]. The heads give illegal actions the lowest value, so none is ever picked."""
+        """[B, T, teams]. The heads give illegal actions the lowest value, so none is picked."""
         settings = self.returns
         lagged = self.target_policy.unroll(episodes, self.needs)[keys.ACTION_VALUE]
-        best = (action_value if self.q.double else lagged).argmax(-1, keepdim=True)
-        next_value = _mix(self.target_mixer, lagged.gather(-1, best), episodes)[:, 1:]
+        parts = choices.parts_of(episodes[keys.ACTION], lagged)
+        best = choices.best(action_value if self.q.double else lagged, parts)
+        next_value = _mix(self.target_mixer, choices.taken(lagged, best), episodes)[:, 1:]
         has_value, goes_on = continuation(episodes, settings.bootstrap)
-        reward = settings.reward_scale * rewards(episodes, settings.task_weight).mean(-2)
+        slots = members(episodes, self.policy.teams)
+        reward = team_means(rewards(episodes, settings.task_weight), slots).squeeze(-1)
         return lambda_returns(
-            reward, next_value, settings.gamma * has_value, settings.td_lambda * goes_on
+            settings.reward_scale * reward,
+            next_value,
+            settings.gamma * has_value,
+            settings.td_lambda * goes_on,
         )
 
 
 def _mix(mixer: nn.Module, values: Tensor, episodes: TensorDictBase) -> Tensor:
-    values = values.where(episodes[keys.ALIVE], 0)
-    return mixer(values, episodes[keys.STATE].contiguous()) if mixer.needs_state else mixer(values)
+    mixers, mixed = team_copies(mixer), []
+    for net, slots in zip(mixers, members(episodes, len(mixers)), strict=True):
+        own = values.where(episodes[keys.ALIVE] & slots, 0)
+        mixed.append(net(own, episodes[keys.STATE].contiguous()) if net.needs_state else net(own))
+    return torch.cat(mixed, -1)

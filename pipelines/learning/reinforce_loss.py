@@ -10,6 +10,7 @@ from commrl.pipelines.learning.advantage import advantages
 from commrl.pipelines.learning.episode_loss import EpisodeLoss
 from commrl.pipelines.learning.returns import masked_mean
 from commrl.pipelines.policy.policy import Policy, acting_mask
+from commrl.pipelines.policy.teams import for_each_team, merged, team_copies
 
 
 class ReinforceLoss(EpisodeLoss):
@@ -26,7 +27,8 @@ class ReinforceLoss(EpisodeLoss):
         if critic is not None:
             self.needs = (*self.needs, keys.HIDDEN)
         super().__init__(policy, train)
-        self.pg, self.critic, self.entropy_weight = pg, critic, pg.entropy
+        self.pg, self.entropy_weight = pg, pg.entropy
+        self.critic = None if critic is None else for_each_team(critic, policy.teams)
 
     def set_progress(self, progress: float) -> None:
         self.entropy_weight = self.pg.entropy * (1 - progress * (1 - self.pg.final_entropy_share))
@@ -35,13 +37,14 @@ class ReinforceLoss(EpisodeLoss):
         """[B, T + 1, N, 1]."""
         if self.critic is None:
             return outputs[keys.VALUE]
-        return outputs[keys.VALUE] + self.critic(outputs[keys.HIDDEN], episodes[keys.STATE])
+        each = [net(outputs[keys.HIDDEN], episodes[keys.STATE]) for net in team_copies(self.critic)]
+        return outputs[keys.VALUE] + merged(episodes[keys.TEAM], each)
 
     def objective(
         self, episodes: TensorDictBase, log_prob: Tensor, value: Tensor
     ) -> tuple[Tensor, Tensor]:
         """What each step's draws should maximise, and the value's target; each [B, T, N, 1]."""
-        advantage, target = advantages(episodes, value, self.returns, self.pg)
+        advantage, target = advantages(episodes, value, self.returns, self.pg, self.policy.teams)
         return advantage * log_prob[:, :-1], target
 
     def terms(self, episodes: TensorDictBase, outputs: dict[Key, Tensor]) -> dict[str, Tensor]:

@@ -42,3 +42,16 @@ def rewards(episodes: TensorDictBase, task_weight: float = 1.0) -> Tensor:
 def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
     """The mean where `mask`, of the same shape, is True; 0 if it never is."""
     return values.where(mask, 0).sum() / mask.sum().clamp(min=1)
+
+
+def members(episodes: TensorDictBase, teams: int) -> Tensor:
+    """[teams, N, 1], True for each team's slots."""
+    team = episodes[keys.TEAM][0, 0]
+    return (team == torch.arange(teams, device=team.device)[:, None]).unsqueeze(-1)
+
+
+def team_means(values: Tensor, slots: Tensor) -> Tensor:
+    """[..., N, 1] -> [..., teams, 1]: the mean over each team's `slots`, which `members` gives."""
+    if len(slots) == 1:
+        return values.mean(-2, keepdim=True)
+    return (slots / slots.sum(1, keepdim=True)).squeeze(-1) @ values

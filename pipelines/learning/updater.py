@@ -10,13 +10,14 @@ from torch.optim import Adam, AdamW, Muon, Optimizer, RMSprop
 
 from commrl.core.errors import DivergedError
 from commrl.pipelines.config.sections import Optim
+from commrl.pipelines.policy.teams import TeamCopies
 
 
 class Updater:
     """The optimisers of a loss module.
 
     A part with `optimizer_options` has its own, clipped apart, so neither objective scales the
-    other's step.
+    other's step. Each team's gradient is clipped apart too.
     """
 
     def __init__(self, loss: nn.Module, settings: Optim) -> None:
@@ -30,7 +31,15 @@ class Updater:
         taken = {parameter for parameters, _ in apart for parameter in parameters}
         rest = [parameter for parameter in _trainable(loss) if parameter not in taken]
         # Each list of parameters is clipped as one.
-        self._groups = [rest, *(parameters for parameters, _ in apart)]
+        team = {
+            parameter: number
+            for module in loss.modules()
+            if isinstance(module, TeamCopies)
+            for number, copy in enumerate(module)
+            for parameter in copy.parameters()
+        }
+        teams = [[p for p in rest if team.get(p, 0) == n] for n in sorted({0, *team.values()})]
+        self._groups = [*teams, *(parameters for parameters, _ in apart)]
         self._scheduled = _optimizers(rest, settings)
         self.optimizers: list[Optimizer] = [
             *self._scheduled,

@@ -6,6 +6,7 @@ from commrl import components
 from commrl.components import Chain
 from commrl.components.encoders import DRIVE, Cell
 from commrl.core import keys
+from commrl.core.errors import InputError
 from commrl.core.keys import Key
 from commrl.envs import TaskEnv
 from commrl.pipelines.config import Config
@@ -31,6 +32,7 @@ def senses(config: Config, env: TaskEnv) -> Module:
         identities=env.n_agents if model.agent_id else 0,
         relu=bool(model.embedding),
         writes=keys.EMBEDDING if model.embedding else DRIVE,
+        image=env.task.image,
     )
     last: Module = first
     if model.embedding:
@@ -146,19 +148,36 @@ def head(config: Config, env: TaskEnv, inbox: int = 0) -> Module:
     own: dict[Key, int] = {keys.HIDDEN: model.width}
     features = own | ({keys.INBOX: inbox} if inbox and config.message.to_head else {})
     parts: list[Module]
+    choices = env.task.action_parts
+    if env.task.continuous and config.value_based:
+        raise InputError(
+            f"{config.learner} needs discrete actions, and those of {config.task} are continuous; "
+            "use --learner mappo"
+        )
     if config.value_based:
         q = config.q
         parts = [
             components.ActionHead(features, keys.ACTION_VALUE, env.n_actions, model.head, agents),
-            components.EpsilonGreedy(q.epsilon_start, q.epsilon_end, q.epsilon_share),
+            components.EpsilonGreedy(q.epsilon_start, q.epsilon_end, q.epsilon_share, choices),
+        ]
+    elif env.task.continuous:
+        mean = components.Head(features, keys.ACTION_MEAN, env.n_actions, model.head, agents)
+        for weights in mean.net[-1].parameters():  # start well inside the bounds
+            weights.data.mul_(0.1)
+        parts = [
+            mean,
+            components.ActionScale(env.n_actions, config.pg.action_scale, agents),
+            components.GaussianActor(),
+            components.GaussianActionLikelihood(),
         ]
     else:
         parts = [
             components.ActionHead(features, keys.LOGITS, env.n_actions, model.head, agents),
-            components.CategoricalActor(),
+            components.CategoricalActor(choices),
             components.ActionLikelihood(config.pg.barrier),
-            components.Head(own, keys.VALUE, 1, model.head, agents),
         ]
+    if not config.value_based:
+        parts.append(components.Head(own, keys.VALUE, 1, model.head, agents))
     if config.train.guess_state:
         size = env.observation_spec[keys.STATE].shape[-1]
         parts.append(components.Head(features, keys.STATE_GUESS, size, agents=agents))

@@ -47,7 +47,7 @@ class Graph:
     """The nodes of one step. Building it checks that every key read has a source."""
 
     def __init__(self, modules: Sequence[TensorDictModuleBase]) -> None:
-        chain = list(_leaves(modules))
+        chain = list(leaves(modules))
         writes = Counter(key for module in chain for key in module.out_keys)
         pools = [key for key in (*keys.SUMMED, *keys.AVERAGED) if writes[key] > 1]
         writes.update(pools)
@@ -80,9 +80,9 @@ class Graph:
             if isinstance(module, Part):
                 function = module.compute
             else:
-                function = functools.partial(_call_with_tensordict, module)
+                function = functools.partial(call, module)
                 reads = (self.alive, *reads)
-            self.nodes.append(Node(module, function, reads, written, _is_replayed(module)))
+            self.nodes.append(Node(module, function, reads, written, is_replayed(module)))
         for key in pools:
             pool = _Pool(key)
             versions = tuple(slot(key, number) for number in range(1, writes[key]))
@@ -121,32 +121,35 @@ class _Pool(Part):
         return total / len(versions) if self.average else total
 
 
-def _leaves(modules: Iterable[TensorDictModuleBase]) -> Iterator[TensorDictModuleBase]:
+def leaves(modules: Iterable[TensorDictModuleBase]) -> Iterator[TensorDictModuleBase]:
     for module in modules:
-        if isinstance(module, TensorDictSequential) and not _overrides_forward(module):
-            yield from _leaves(_members(module))
+        if is_chain(module):
+            yield from leaves(members(module))
         elif isinstance(module, TensorDictModuleBase):
             yield module
         else:
             raise InputError(f"{module!r} is not a Part or another TensorDictModule")
 
 
-def _members(module: TensorDictSequential) -> Iterable[TensorDictModuleBase]:
+def members(module: TensorDictSequential) -> Iterable[TensorDictModuleBase]:
     return module.module.values() if isinstance(module.module, nn.ModuleDict) else module.module
 
 
-def _overrides_forward(module: TensorDictSequential) -> bool:
-    return type(module).forward is not TensorDictSequential.forward
+def is_chain(module: Any) -> bool:
+    """Whether all that it does is to run its members in order."""
+    sequential = isinstance(module, TensorDictSequential)
+    return sequential and type(module).forward is TensorDictSequential.forward
 
 
-def _is_replayed(module: TensorDictModuleBase) -> bool:
+def is_replayed(module: TensorDictModuleBase) -> bool:
     if (declared := getattr(module, "replayed", None)) is not None:
         return declared
     decides = keys.SENT in module.out_keys or keys.IMPORTANCE in module.out_keys
     return decides and not any(parameter.requires_grad for parameter in module.parameters())
 
 
-def _call_with_tensordict(module: TensorDictModuleBase, alive: Tensor, *inputs: Any) -> tuple:
+def call(module: TensorDictModuleBase, alive: Tensor, *inputs: Any) -> tuple:
+    """Run a module that is not a `Part` on plain tensors."""
     given = dict(zip(module.in_keys, inputs, strict=True))
     result = module(TensorDict(given, alive.shape[:-2]))
     return tuple(result[key] for key in module.out_keys)

@@ -1,6 +1,6 @@
 """The channel, liars and defences that a run's settings ask for, around any method's parts."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
 import torch
@@ -21,7 +21,17 @@ from commrl.components import (
 )
 from commrl.components.channel import BITS_PER_VALUE, ON_AIR, Link, Meter
 from commrl.components.gates import Allowance
-from commrl.components.packets import BID, OWN_OPEN, PACKET, Deliver, Layout, Pack, Reach, Unpack
+from commrl.components.packets import (
+    BID,
+    OWN_OPEN,
+    PACKET,
+    Deliver,
+    Layout,
+    Overhear,
+    Pack,
+    Reach,
+    Unpack,
+)
 from commrl.core import keys
 from commrl.core.errors import InputError
 from commrl.core.keys import Key
@@ -30,6 +40,7 @@ from commrl.pipelines.config import Config, link_sections, names
 from commrl.pipelines.policy.parts import Parts
 from commrl.pipelines.policy.policy import Policy
 from commrl.pipelines.policy.probing import ProbingPolicy
+from commrl.pipelines.policy.teams import by_team
 
 MAX_AGENTS_FOR_ALIKE = 64  # each receiver keeps a record of every pair of senders
 # Marks the stages' weights in a checkpoint. A stage's name also holds what its weights depend on.
@@ -46,27 +57,41 @@ def connect(parts: Parts, config: Config, env: TaskEnv, *, packets: bool = False
     count = config.liars.count
     if count >= env.n_agents:
         raise InputError(f"liars.count must be below the {env.n_agents} agents, got {count}")
+    if count and config.liars.kind == "gradient" and not has_one_choice(env):
+        raise InputError(f"a gradient liar needs one discrete action, which {config.task} lacks")
+    teams = max(env.teams) + 1
+    if count and teams > 1:
+        raise InputError(f"liars need a task with one team, and {config.task} has {teams}")
+
+    def for_teams(*modules: Module) -> Policy:
+        return Policy(*by_team(modules, teams, config.channel.teams == "own"), teams=teams)
+
+    kind: Callable[..., Policy] = for_teams if teams > 1 else Policy
     roster = [liars.Roster(count)] if count else []
     perfect = config.channel == link_sections.Channel() and not (
         count or config.defence.active or config.value_bits or config.gate.bits is not None
     )
-    if (perfect and not packets) or parts.receiver is None:
-        return parts.policy(*roster)
+    if (perfect and not packets and teams == 1) or parts.receiver is None:
+        return parts.policy(*roster, kind=kind)
     if parts.channel is not None:
-        raise InputError("this recipe has its own channel, so it has no link settings or export")
+        raise InputError("this recipe has its own channel, so no link settings, teams or export")
     allowance = Allowance(0, env.n_agents)
     if config.gate.bits is not None:
         parts = replace(parts, gate=Chain(allowance, parts.gate))
     builder = _Builder(parts, config, env)
     allowance.messages = (config.gate.bits or 0) / (builder.packet_bits * parts.rounds)
     parts = replace(parts, channel=Chain({_STAGE + name: s for name, s in builder.stages()}))
-    return parts.policy(*roster, kind=ProbingPolicy if builder.probes else Policy)
+    return parts.policy(*roster, kind=ProbingPolicy if builder.probes else kind)
+
+
+def has_one_choice(env: TaskEnv) -> bool:
+    return not (env.task.continuous or env.task.action_parts)
 
 
 def heard_values(policy: Policy, env: TaskEnv) -> int:
     """The values that one agent holds of an exchange, if each receiver has its own packets."""
     modules = list(policy.modules())
-    if not any(isinstance(module, Reach) and module.per_link for module in modules):
+    if not any(isinstance(m, Reach) and (m.per_link or policy.teams > 1) for m in modules):
         return 0
     sizes = [m.layout.size for m in modules if isinstance(m, Pack)]
     return env.n_agents * sum(
@@ -92,7 +117,7 @@ def fitted_weights(
 class _Builder:
     def __init__(self, parts: Parts, config: Config, env: TaskEnv) -> None:
         self.config, self.agents, self.rounds = config, env.n_agents, parts.rounds
-        self.obs_size = env.obs_size
+        self.obs_size, self.has_teams = env.obs_size, any(env.teams)
         self.widths = _widths(parts.policy(), env)
         self.layout = Layout({key: self.widths[key] for key in parts.payload()})
         self.bits = config.value_bits or BITS_PER_VALUE
@@ -184,6 +209,8 @@ class _Builder:
         to_self = self.include_own or self.config.defence.active
         yield "reach", Reach([mask.out_keys[0] for mask in masks.values()], to_self)
         yield "deliver", Deliver(to_self)
+        if self.has_teams and channel.teams == "shared":
+            yield "overhear", Overhear()
 
     def _defending(self) -> Stages:
         chosen, layout = self.config.defence, self.layout

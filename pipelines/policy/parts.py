@@ -1,5 +1,6 @@
 """A method is a choice of parts. Swap one with `dataclasses.replace`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from tensordict.nn import TensorDictModuleBase as Module
@@ -26,7 +27,7 @@ class Parts:
     rounds: int = 1
     head: Module  # → action
 
-    def policy(self, *extra: Module, kind: type[Policy] = Policy) -> Policy:
+    def policy(self, *extra: Module, kind: Callable[..., Policy] = Policy) -> Policy:
         """Chain the parts, then `extra`. A key that does not connect is an error that names it."""
         channel = self.channel
         if channel is None and self.receiver is not None:

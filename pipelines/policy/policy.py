@@ -42,8 +42,9 @@ class Policy(TensorDictModuleBase):
     zeros if absent, and writes the new state under "next".
     """
 
-    def __init__(self, *modules: TensorDictModuleBase) -> None:
+    def __init__(self, *modules: TensorDictModuleBase, teams: int = 1) -> None:
         super().__init__()
+        self.teams, self.in_order = teams, modules
         self.graph = graph = Graph(modules)
         self.chain = nn.ModuleList(dict.fromkeys(modules))
         self._state_keys = list(graph.carried.values())
@@ -59,6 +60,11 @@ class Policy(TensorDictModuleBase):
         self.keep(*(key for key in outputs if key in RECORDED or key in graph.stored))
         self._adaptive = [node for node in graph.nodes if hasattr(node.module, "adapt")]
         self._plans: dict[tuple[tuple[Key, ...], bool, bool], Unroll] = {}
+
+    @property
+    def head(self) -> Key:
+        """What the action is chosen from."""
+        return next(filter(self.writes, (keys.LOGITS, keys.ACTION_MEAN)), keys.ACTION_VALUE)
 
     def writes(self, key: Key) -> bool:
         return key in self.graph.written
@@ -132,7 +138,7 @@ class Policy(TensorDictModuleBase):
             return
         calls, real = defaultdict(list), packing.pack(episodes[keys.VALID]).squeeze(-1)
         for node in self._adaptive:
-            if only is None or node.module in only:
+            if only is None or any(module in only for module in node.module.modules()):
                 rows = real if getattr(node.module, "adapts_to_steps", False) else living
                 calls[node.module].append([values[slot][rows] for slot in node.reads])
         for module, rounds in calls.items():
@@ -158,7 +164,7 @@ class Policy(TensorDictModuleBase):
     def _step(self, nodes: list[Node], tensordict: TensorDictBase, state: State) -> dict[Key, Any]:
         values = {slot: tensordict[key] for slot, key in self.graph.inputs.items()}
         is_init = tensordict[keys.IS_INIT]
-        restarts = bool(is_init.any())
+        restarts = not is_init.is_cpu or bool(is_init.any())  # asking would stall a GPU
         for slot, key in self.graph.carried.items():
             if key in state:
                 clears = restarts and key not in self.graph.lasting

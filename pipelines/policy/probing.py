@@ -20,8 +20,7 @@ class ProbingPolicy(Policy):
 
     def __init__(self, *modules: TensorDictModuleBase) -> None:
         super().__init__(*modules)
-        self._head = keys.LOGITS if self.writes(keys.LOGITS) else keys.ACTION_VALUE
-        self._trial = self.graph.sources([self._head], replay=False, across_steps=False)
+        self._trial = self.graph.sources([self.head], replay=False, across_steps=False)
 
     def _step(self, nodes: list[Node], tensordict: TensorDictBase, state: State) -> dict[Key, Any]:
         liar = next(n.module for n in self.graph.nodes if isinstance(n.module, GradientLiar))
@@ -32,7 +31,7 @@ class ProbingPolicy(Policy):
             liar.probes = probes
             # Autograd refuses tensors that were made in inference mode.
             copies = tensordict.clone(), {key: value.clone() for key, value in state.items()}
-            scores = super()._step(self._trial, *copies)[self._head]
+            scores = super()._step(self._trial, *copies)[self.head]
             harm = (_regret(scores) * alive.clone())[..., : -liar.count, :].sum()
             gradients = torch.autograd.grad(harm, probes, materialize_grads=True)
         liar.probes, liar.signs = None, [gradient.sign() for gradient in gradients]

@@ -9,9 +9,10 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.patches import FancyArrowPatch
+from matplotlib.patches import Circle, FancyArrowPatch
 from PIL import Image
 
+from commrl.envs.tasks.base import Bodies
 from commrl.pipelines.render.recording import Moment
 
 STEP_MS, LAST_MS = 600, 1800
@@ -20,6 +21,9 @@ MAX_ARROWS = 24  # the strongest; the matrix shows all
 MAX_NUMBERED = 24
 TILES = np.array([to_rgb(c) for c in ("#e9ecf0", "#9aa4af", "#7fd192", "#dcc9a8")])
 AGENT, LIAR, VOICE, HEARD, DOUBT = "#2b5d9b", "#22252a", "#f5a623", "#3f8fd8", "#d62828"
+ENEMY = "#8c3b2e"
+LONGEST_SHOT = 8  # a target farther off is only being chased
+MARGIN = 2  # round the ground that a battle covers
 
 
 def write_gif(file: IO[bytes], moments: Sequence[Moment], title: str) -> None:
@@ -34,7 +38,7 @@ def _frames(moments: Sequence[Moment], title: str) -> Iterator[Image.Image]:
     world, links = figure.add_axes((0.03, 0.11, 0.5, 0.73)), figure.add_axes((0.61, 0.2, 0.35, 0.6))
     figure.text(0.5, 0.945, title, ha="center", size=12, parse_math=False)
     _legend(figure, moments)
-    _frame_axes(world, links, moments[0])
+    _frame_axes(world, links, moments)
     # All that stays the same is drawn once.
     canvas.draw()
     background = canvas.copy_from_bbox(figure.bbox)
@@ -60,15 +64,20 @@ def _legend(figure: Figure, moments: Sequence[Moment]) -> None:
         entries["is distrusted"] = mark("X", DOUBT)
     if moments[0].liar.any():
         entries["liar"] = mark("o", LIAR)
+    if moments[0].scene.bodies:
+        entries["enemy"] = mark("o", ENEMY)
     if goal := moments[0].scene.goal:
         entries[goal] = mark("s", TILES[2])
     figure.legend(entries.values(), entries, loc="lower center", ncols=5, frameon=False)
 
 
-def _frame_axes(world: Axes, links: Axes, moment: Moment) -> None:
-    scene, agents = moment.scene, len(moment.alive)
+def _frame_axes(world: Axes, links: Axes, moments: Sequence[Moment]) -> None:
+    scene, agents = moments[0].scene, len(moments[0].alive)
     height, width = (scene.tiles if scene.picture is None else scene.picture).shape[:2]
     world.set(xlim=(-0.5, width - 0.5), ylim=(height - 0.5, -0.5), aspect=1)
+    if fought := [m.scene.bodies.places.numpy() for m in moments if m.scene.bodies]:
+        (top, left), (bottom, right) = np.min(fought, (0, 1)), np.max(fought, (0, 1))
+        world.set(xlim=(left - MARGIN, right + MARGIN), ylim=(bottom + MARGIN, top - MARGIN))
     world.set_axis_off()
     links.set(xlim=(-0.5, agents - 0.5), ylim=(agents - 0.5, -0.5), aspect=1)
     ticks = range(0, agents, agents // 12 + 1)
@@ -77,9 +86,9 @@ def _frame_axes(world: Axes, links: Axes, moment: Moment) -> None:
     links.spines[:].set_visible(False)
 
 
-def _cells(axes: Axes, colours: np.ndarray) -> Any:
+def _cells(axes: Axes, colours: np.ndarray, lined: bool = True) -> Any:
     rows, columns = (np.arange(size + 1) - 0.5 for size in colours.shape[:2])
-    gap = min(1.0, 20 / len(rows))
+    gap = min(1.0, 20 / len(rows)) * lined
     return axes.pcolormesh(columns, rows, colours, edgecolors="white", linewidth=gap)
 
 
@@ -88,10 +97,14 @@ def _world(axes: Axes, moment: Moment) -> Iterator[Any]:
     if scene.picture is not None:
         yield axes.imshow(scene.picture)
         return
-    yield _cells(axes, TILES[scene.tiles.cpu().numpy()])
+    yield _cells(axes, TILES[scene.tiles.cpu().numpy()], lined=scene.bodies is None)
     spot = _fanned(scene.places.cpu().numpy()[:, ::-1], alive)
     x, y = spot.T
-    size = np.clip(0.42 * axes.bbox.width * 0.8 / scene.tiles.shape[1], 11, 24)
+    across = np.ptp(axes.get_xlim())
+    size = np.clip(0.42 * axes.bbox.width * 0.8 / across, 11, 24)
+    if scene.bodies is not None:
+        yield from _bodies(axes, scene.bodies, len(alive))
+        size = 2 * scene.bodies.radius.min().item() * axes.bbox.width * 0.8 / across
     others = moment.attention * ~np.eye(len(alive), dtype=bool)
     for link in others.flatten().argsort()[::-1][:MAX_ARROWS]:
         receiver, sender = divmod(link, len(alive))
@@ -122,8 +135,21 @@ def _world(axes: Axes, moment: Moment) -> Iterator[Any]:
         }
         yield axes.text(x[agent], y[agent], str(agent), **font)
     doubted = (moment.distrust[~moment.liar] > 0.5).any(0)
-    corner = 0.5 * size * DPI / 72 * scene.tiles.shape[1] / axes.bbox.width
+    corner = 0.5 * size * DPI / 72 * across / axes.bbox.width
     yield _crosses(axes, spot[doubted] + [corner, -corner], (0.6 * size) ** 2)
+
+
+def _bodies(axes: Axes, bodies: Bodies, agents: int) -> Iterator[Any]:
+    """Each living unit, paler as it weakens, and a line to its target."""
+    spots, strength = bodies.places.numpy()[:, ::-1], bodies.strength.tolist()
+    for unit, target in enumerate(bodies.target.tolist()):
+        if not strength[unit]:
+            continue
+        colour, alpha = AGENT if unit < agents else ENEMY, 0.3 + 0.7 * strength[unit]
+        if target >= 0 and np.hypot(*(spots[target] - spots[unit])) < LONGEST_SHOT:
+            yield from axes.plot(*spots[[unit, target]].T, color=colour, linewidth=0.4, zorder=1)
+        body = Circle(spots[unit], bodies.radius[unit].item(), color=colour, alpha=alpha, lw=0)
+        yield axes.add_patch(body)
 
 
 def _links(axes: Axes, moment: Moment) -> Iterator[Any]:

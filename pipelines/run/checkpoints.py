@@ -16,6 +16,7 @@ class Checkpoints:
         self._folder, self._objects = folder, objects
         self._interval = config.log.checkpoint_seconds
         self._setup = {"device": config.device, "threads": config.threads} | versions()
+        self._setup |= objects["env"].task.how_run()
         self._saved = time.perf_counter()
 
     @property

@@ -1,8 +1,12 @@
 """What a run has done so far, and the files that show it."""
 
+import os
 import time
 import uuid
+from contextlib import suppress
 from typing import Any
+
+import psutil
 
 from commrl.pipelines.config import Config
 from commrl.pipelines.run import curves
@@ -13,7 +17,13 @@ Clocks = tuple[float, float]  # wall and CPU
 
 
 def clocks() -> Clocks:
-    return time.perf_counter(), time.process_time()
+    """The CPU time includes that of child processes, such as a task's workers or the compiler."""
+    times, children = os.times(), 0.0
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            children += sum(child.cpu_times()[:4])
+    ended = times.children_user + times.children_system
+    return time.perf_counter(), time.process_time() + children + ended
 
 
 class History:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from commrl.components.packets import is_own
 from commrl.core import keys
+from commrl.pipelines.learning.returns import members, team_means
 from commrl.pipelines.policy.policy import acting_mask
 
 HEADLINE = ("return", "success", "length", "send_rate", "bits_per_step")
@@ -53,6 +54,9 @@ def _measure(episodes: TensorDictBase) -> dict[str, tuple[Tensor, Tensor]]:
         "send_rate": (episodes.get(keys.SEND_RATE, silence) * acted, acted),
         "bits_per_step": (episodes.get(keys.BITS, silence) * acted, valid),
     }
+    if (teams := int(episodes[keys.TEAM][0, 0].max()) + 1) > 1:
+        earned = team_means(episodes[keys.after(keys.REWARD)], members(episodes, teams))
+        figures |= {f"team_return/{i}": (earned[:, :, i] * valid, each) for i in range(teams)}
     for name, value in episodes.get(keys.STATS, {}).items():
         figures[name] = (value[last], each)
     if (importance := episodes.get(keys.IMPORTANCE, None)) is not None:

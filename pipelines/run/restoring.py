@@ -1,6 +1,7 @@
 """A trained team's weights in a policy whose link may differ from the one that it learned on."""
 
 from collections.abc import Collection
+from contextlib import closing
 from typing import Any
 
 from tensordict import TensorDictBase
@@ -8,6 +9,7 @@ from torch import nn
 from torch.optim import AdamW
 
 from commrl.core import keys
+from commrl.envs import TaskEnv
 from commrl.pipelines.config import Config
 from commrl.pipelines.learning.collector import Lasting
 from commrl.pipelines.learning.episodes import minibatches
@@ -28,16 +30,19 @@ def restore(policy: Policy, config: Config, folder: RunFolder) -> list[nn.Module
     weights, added = fitted_weights(policy, folder.read_checkpoint(["policy"])["policy"])
     checkpoints.load(policy, {"policy": weights}, "policy")
     if added:
-        _calibrate(policy, config, added)
+        with closing(seeding.make_env(config, 1)) as env:
+            _calibrate(policy, config, env, added)
     return added
 
 
-def _calibrate(policy: Policy, config: Config, modules: Collection[nn.Module]) -> None:
+def _calibrate(
+    policy: Policy, config: Config, env: TaskEnv, modules: Collection[nn.Module]
+) -> None:
     """Set the ranges of modules that were added to a trained policy, and nothing else."""
     # What they are fitted to depends in turn on what they do, so it takes a few passes.
     for index in range(CALIBRATION_PASSES):
         stream = (config.seed, seeding.CALIBRATION, index)
-        episodes = play_apart(policy, config, CALIBRATION_EPISODES, stream, Lasting())
+        episodes = play_apart(policy, config, env, CALIBRATION_EPISODES, stream, Lasting())
         with seeding.borrowed_generators():
             seeding.seed_globally(seeding.derive(*stream))
             for module in modules:

@@ -14,12 +14,13 @@ from torchrl.checkpoint import StopOnSignal
 from commrl.components.liars import LearnedLiar
 from commrl.core import keys
 from commrl.core.devices import require_room, tune_memory_use, using_threads
-from commrl.core.errors import CommrlError, DivergedError, InputError
+from commrl.core.errors import CommrlError, DivergedError, InputError, TaskError
 from commrl.envs import TaskEnv
 from commrl.envs.outside.finding import runs_users_code
 from commrl.pipelines.config import Config
 from commrl.pipelines.learning.calibration import Calibration
 from commrl.pipelines.learning.liar_trainer import LiarTrainer
+from commrl.pipelines.learning.scaling import RewardScaler
 from commrl.pipelines.policy import Parts
 from commrl.pipelines.policy.link import connect, heard_values
 from commrl.pipelines.run import seeding
@@ -61,8 +62,6 @@ class Run:
         require_loggers(config)
         self.config, self.folder = config, folder
         self.env = seeding.make_env(config, config.train.envs)
-        if self.env.observation_spec[keys.TEAM].n > 1:
-            raise InputError(f"this {config.task} has several teams, and training supports one")
         _require_room_to_learn(config, self.env, config.model.width)
         seeding.seed_globally(seeding.derive(config.seed, seeding.TRAINING_POLICY))
         self.policy = connect(parts(config, self.env), config, self.env).to(self.env.device)
@@ -73,11 +72,15 @@ class Run:
 
     def __enter__(self) -> Self:
         self._stack.enter_context(using_threads(self.config.threads))
+        self._stack.callback(self.env.close)
         tune_memory_use()
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         self._stack.close()
+        if isinstance(error, TaskError) and self.folder.checkpoint.exists():
+            kept = f"The last checkpoint is kept in {self.folder.path}."
+            raise TaskError(f"{error}. {kept}") from error.__cause__
         if isinstance(error, DivergedError):
             raise DivergedError(
                 f"{error} after {self.history.frames:,} frames. The last good checkpoint is kept "
@@ -102,6 +105,8 @@ class Run:
             objects["lasting"] = collector.lasting
         if any(isinstance(module, LearnedLiar) for module in self.policy.modules()):
             objects["liars"] = liars = LiarTrainer(self.policy, self.config, self.env)
+        if self.config.train.normalise_rewards:
+            objects["scaler"] = RewardScaler(self.config.train.gamma)
         scheduled = _scheduled([liars] if frozen else objects.values())
         calibration = Calibration(self.policy)
         objects |= {
@@ -121,9 +126,10 @@ class Run:
             for item in scheduled:
                 item.set_progress(min(1.0, history.frames / self.config.schedule_frames))
             episodes = next(batches)
+            scaled = objects["scaler"](episodes) if "scaler" in objects else episodes
             if liars:
-                self.log(liars.step(episodes))
-            yield episodes
+                self.log(liars.step(scaled))
+            yield scaled
             if not frozen:
                 calibration.update(episodes)
             self._count(episodes, loggers, objects.get("lasting"))
@@ -174,7 +180,8 @@ class Run:
             count = config.eval.episodes if history.finished else config.eval.curve_episodes
             # The last evaluation must be one that `commrl eval` can repeat.
             records = None if history.finished else records
-            row = history.add_row(evaluate(self.policy, config, count, config.seed, records), count)
+            scores = evaluate(self.policy, config, count, config.seed, records, self.env)
+            row = history.add_row(scores, count)
             self._display.evaluated(row)
             # A summary may say "finished" only once the last checkpoint is on the disk.
             if not history.finished:

@@ -13,6 +13,7 @@ from typing import Any
 import psutil
 import torch
 
+from commrl.core.devices import usable_cores
 from commrl.pipelines.study.plan import Job
 from commrl.pipelines.study.pool import Outcome, Work, attempt
 
@@ -27,8 +28,7 @@ def devices_for(device: str) -> list[str]:
 
 def default_workers(threads: int, devices: Sequence[str]) -> int:
     """As many as the cores, the memory and any GPUs allow."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    limits = [(cores or 1) // threads, psutil.virtual_memory().available // BYTES_PER_WORKER]
+    limits = [usable_cores() // threads, psutil.virtual_memory().available // BYTES_PER_WORKER]
     return max(1, min(limits + [WORKERS_PER_GPU * len(devices)] * ("cpu" not in devices)))
 
 

@@ -58,7 +58,7 @@ def _list() -> None:
         task, config = rules(options, torch.device("cpu")), resolve("immac", name)
         rows.append([name, task.n_agents, task.horizon, config.learner, f"{config.frames:,}"])
     _table(["task", "agents", "steps", "learner", "frames"], rows)
-    print("outside tasks: vmas/NAME, pettingzoo/MODULE, and your own as module:factory")
+    print("outside tasks: vmas/NAME, pettingzoo/MODULE, smac/MAP, smacv2/MAP, module:factory")
 
 
 def _train(args: Namespace, started: Clocks) -> None:
@@ -90,7 +90,8 @@ def _evaluate(args: Namespace) -> None:
     scores = api.evaluate(args.folder, args.settings, **options)
     if args.json:
         shown = (*HEADLINE, "episodes", "completed", "honest_return", "liar_return")
-        print(json.dumps({name: scores[name] for name in shown if name in scores}))
+        teams = [name for name in scores if name.startswith("team_return/")]
+        print(json.dumps({name: scores[name] for name in [*shown, *teams] if name in scores}))
     else:
         _show_scores(scores)
 

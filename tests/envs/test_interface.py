@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from support import quick_options
 from torchrl.envs.utils import check_env_specs
 
 from commrl import envs
@@ -17,7 +18,7 @@ def rollout(env, steps=12):
 @pytest.mark.parametrize("compact_form", [False, True])
 @pytest.mark.parametrize("name", envs.TASKS)
 def test_specs(name, compact_form):
-    env = envs.make(name, num_envs=3, compact=compact_form)
+    env = envs.make(name, num_envs=3, compact=compact_form, **quick_options(name))
     check_env_specs(env)
     step, n = env.rand_step(env.reset()), env.n_agents
     assert step[keys.ACTION].shape == step[keys.TEAM].shape == (3, n)

@@ -57,21 +57,20 @@ def test_lives_masks_padding_and_endings(ending):
         0,
     ]
     assert episode[keys.ACTION_MASK][1].int().tolist() == [
-        [1, *[0] * 5],
-        [0, 1, 1, 1, 1, 0],
-        [1] * 6,
+        [1, 0, 0, 0, 0, 1, 0, 0, 0, 0],
+        [0, 1, 1, 1, 1, 1, 0, 0, 0, 0],
+        [1, 1, 0, 0, 0, 1, 1, 1, 0, 0],
     ]
     assert_close(
         episode[keys.OBSERVATION][1], torch.tensor([[0] * 4, [1, 0.2, 0, 0], [-1, 0, 0, 0]])
     )
-    assert env.task._copies[0].last["helper"].tolist() == list(
-        divmod(episode[keys.ACTION][2, 2].item(), 3)
-    )
+    sent = env.task._copies._games[0].env.last["helper"]
+    assert sent.tolist() == episode[keys.ACTION][2, 2].tolist()
 
 
 def test_vmas_steps_as_it_does_alone_and_copies_do_not_disturb_each_other():
     def rollout(disturbed):
-        env = envs.make("vmas/navigation", 4, seed=1, n_agents=2, horizon=3)
+        env = envs.make("vmas/navigation", 4, seed=1, n_agents=2, horizon=3, discrete=True)
         now = env.reset()
         for _ in range(3):
             if disturbed:
@@ -147,11 +146,10 @@ def test_opening_a_run_never_imports_the_module_that_it_names(tmp_path):
         ("vmas/navigaton", {}, "did you mean 'navigation'"),
         ("absent:make", {}, "cannot import absent"),
         ("relay_task:Rely", {}, "has no Rely"),
-        ("mpe2.simple_spread_v4:env", {}, "neither a PettingZoo parallel"),
+        ("mpe2.simple_spread_v4:env", {}, "not a PettingZoo parallel"),
         (RELAY, {"env.answrs": 2}, "answrs"),
-        (SPREAD, {"env.continuous_actions": "true"}, "only discrete"),
-        ("pettingzoo/mpe2.simple_tag_v4", {}, "several teams"),
-        ("vmas/simple_tag", {}, "several teams"),
+        (SPREAD, {"env.continuous_actions": "true", "learner": "vdn"}, "needs discrete actions"),
+        ("vmas/simple_tag", {"liars.count": 1}, "one team"),
     ],
 )
 def test_what_cannot_train_says_why(task, options, cause):

@@ -42,7 +42,9 @@ def test_replay_returns_the_newest_episodes_unchanged_and_survives_a_reload():
         number = sample["number"][:, 0]
         assert set(number.tolist()) == {2, 3, 4, 5}
         assert sample.shape[1] == sample[keys.VALID].sum((1, 2)).max() + 1
-        assert (sample == episodes[number, : sample.shape[1]]).all()
+        real = torch.arange(sample.shape[1]) <= sample[keys.VALID].sum(1)
+        assert (sample[real] == episodes[number, : sample.shape[1]][real]).all()
+        assert not sample[~real].any()
     assert (buffer[:] == reloaded[:]).all()
 
 

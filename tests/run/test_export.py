@@ -12,7 +12,7 @@ from support import SMALL
 
 from commrl import envs
 from commrl.components.links import DENIED
-from commrl.core import keys
+from commrl.core import choices, keys
 from commrl.core.errors import InputError
 from commrl.pipelines.config import names
 from commrl.pipelines.export import runtime
@@ -34,12 +34,15 @@ CASES += [
         "beacon",
         {"channel.codebook": 8, "message.rounds": 2, "model.agent_id": True, "env.agents": 2},
     ),
+    ("commnet", "vmas/simple_tag", {"env.horizon": 4, "model.agent_id": False}),
+    ("commnet", "own_tasks:Locks", {"model.agent_id": False, "env.horizon": 2}),
+    ("commnet", "own_tasks:Spot", {"model.agent_id": False, "env.horizon": 2}),
 ]
 
 
 def exported(folder, method, task, settings):
     api.train(method, task, SMALL, settings, {"frames": 300}, out=folder / "run", quiet=True)
-    return outputs.export(folder / "run", out=folder / "export")
+    return outputs.export(folder / "run", out=folder / "export", task=task)
 
 
 class Given:
@@ -48,11 +51,11 @@ class Given:
     def __init__(self, uniform):
         self.uniform = uniform
 
-    def random(self, *unused):
-        return self.uniform
+    def random(self, dtype, out):
+        out[:] = self.uniform
 
-    def choice(self, *unused, p):
-        return 0
+    def exponential(self, size):
+        return np.ones(size)
 
 
 def team_step(policy, now, state, uniform):
@@ -72,7 +75,7 @@ def team_step(policy, now, state, uniform):
 def test_exported_agents_act_as_the_team_does_and_send_its_bits(tmp_path, method, task, settings):
     with torch.enable_grad():
         manifest = exported(tmp_path, method, task, settings)
-    policy, config = api.load(tmp_path / "run")
+    policy, config = api.load(tmp_path / "run", task=task)
     env, count = envs.make(task, 1, 5, **manifest["task_options"]), manifest["agents"]
     agent_class = runpy.run_path(str(tmp_path / "export" / "agent.py"))["Agent"]
     agents = [agent_class(tmp_path / "export", index) for index in range(count)]
@@ -88,7 +91,9 @@ def test_exported_agents_act_as_the_team_does_and_send_its_bits(tmp_path, method
             if now[keys.IS_INIT][0, index]:
                 agent.reset()
             agent.generator = Given(uniform[0, index, : manifest["draws"]].numpy())
-            inbox[index] = agent.send(now[keys.OBSERVATION][0, index].numpy(), alive)
+            inbox[index] = agent.send(
+                now[keys.OBSERVATION][0, index], alive, now[keys.ACTION_MASK][0, index]
+            )
         if config.channel.budget:
             asked = [index for index in living if inbox[index]]
             granted = [index for index in asked if not values[DENIED][0, index]]
@@ -100,12 +105,16 @@ def test_exported_agents_act_as_the_team_does_and_send_its_bits(tmp_path, method
         passed += sum(8 * len(payload) for payload in inbox.values() if payload) + 32 * bids
         reported += int(values.get(keys.BITS, torch.zeros(1)).sum())
         for index, agent in living.items():
-            agent.act(inbox)
-            if config.value_based:
-                expected = torch.eye(env.n_actions)[values[keys.ACTION_VALUE][0, index].argmax()]
+            action, head = agent.act(inbox), values[policy.head][0, index]
+            if env.task.continuous:
+                expected = torch.stack([head.clamp(-1, 1), values[keys.ACTION_SCALE][0, index]])
+                np.testing.assert_allclose([action, agent.scale], expected, atol=1e-5)
             else:
-                expected = values[keys.LOGITS][0, index].softmax(-1)
-            np.testing.assert_allclose(agent.probabilities, expected, atol=1e-5)
+                scores = choices.split(head, env.task.action_parts)
+                greedy = torch.eye(scores.shape[-1])[scores.argmax(-1)]
+                expected = greedy if config.value_based else scores.softmax(-1)
+                np.testing.assert_allclose(agent.probabilities, expected, atol=1e-5)
+                assert np.array_equal(action, scores.argmax(-1))
             np.testing.assert_allclose(
                 agent.memory.sum(), sum(s[0, index].sum() for s in state.values()), atol=1e-3
             )

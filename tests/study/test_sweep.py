@@ -1,5 +1,6 @@
 """Studies: reading them, and finishing them whatever happens to their workers."""
 
+import importlib.util
 import json
 import secrets
 import socket
@@ -14,7 +15,6 @@ from support import SMALL, assert_same_run
 
 from commrl.core.errors import InputError
 from commrl.pipelines.run import RunFolder
-from commrl.pipelines.study import cluster
 from commrl.pipelines.study.folder import StudyFolder
 from commrl.pipelines.study.plan import read_study
 from commrl.recipes import api
@@ -187,7 +187,8 @@ def two_nodes(tmp_path_factory, monkeypatch):
         }
         for name, value in settings.items():
             monkeypatch.setenv(name, value)
-        pytest.importorskip("ray")
+        if not importlib.util.find_spec("ray"):
+            pytest.skip("needs the ray extra")
         code = (
             "import sys; from ray.cluster_utils import Cluster; cluster = Cluster(); "
             "cluster.add_node(num_cpus=0, include_dashboard=False); cluster.add_node(num_cpus=2); "
@@ -202,11 +203,17 @@ def two_nodes(tmp_path_factory, monkeypatch):
 
 def test_the_same_study_runs_on_ray_with_no_shared_disk(tmp_path, two_nodes, monkeypatch):
     # Each slice is then one collection, so keep the runs to a few.
-    monkeypatch.setattr(cluster, "SLICE_SECONDS", 0)
     monkeypatch.setitem(QUICK, "train.envs", 32)
     study = troubled_study(tmp_path)
     study.write_text(study.read_text().replace("train.envs = 6", "train.envs = 32"))
-    failures = sweep(study, out=tmp_path / "out", ray=two_nodes, quiet=True)
+    # A new process, since Ray reads the fixture's settings only as it is first imported.
+    code = (
+        "import json, sys; from commrl.recipes.sweep import sweep; "
+        "from commrl.pipelines.study import cluster; cluster.SLICE_SECONDS = 0; "
+        "print(json.dumps(sweep(sys.argv[1], out=sys.argv[2], ray=sys.argv[3], quiet=True)))"
+    )
+    command = [sys.executable, "-c", code, study, tmp_path / "out", two_nodes]
+    failures = json.loads(subprocess.check_output(command, timeout=300).splitlines()[-1])
     assert not check_troubled_study(tmp_path, failures).is_relative_to(tmp_path)
 
 

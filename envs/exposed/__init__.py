@@ -1,0 +1,1 @@
+"""The built-in tasks for other libraries: as VMAS scenarios and PettingZoo environments."""

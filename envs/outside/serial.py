@@ -1,0 +1,75 @@
+"""Copies of a game as one batched task."""
+
+import time
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Generator, Tensor
+
+from commrl.core.devices import usable_cores
+from commrl.envs.outside.base import OutsideOptions, OutsideTask
+from commrl.envs.outside.copies import Calls, Copies, Workers
+from commrl.envs.outside.description import Description
+from commrl.envs.outside.finding import Source
+from commrl.envs.outside.game import Game, blank
+from commrl.envs.tasks.base import Scene, World
+
+SLOW_STEP = 1e-3  # seconds; messages to a worker cost about a tenth of this
+EVAL_BATCH = 64
+
+
+class SerialTask(OutsideTask):
+    """A game that turns out to be slow moves to workers when all its episodes next restart."""
+
+    lends = True
+
+    def __init__(
+        self, source: Source, options: OutsideOptions, device: torch.device, sample: Game
+    ) -> None:
+        self._sample = sample
+        super().__init__(source, options, device)
+        self.eval_batch = None if sample.slow else EVAL_BATCH
+        self._copies: Copies | Workers = Copies(source, options.timeout)
+        self._seconds, self._steps = 0.0, 0
+
+    def describe(self) -> Description:
+        self._sample.close()
+        return self._sample.description
+
+    def close(self) -> None:
+        self._copies.close()
+
+    def restarted(self, count: int, generator: Generator) -> World:
+        if isinstance(self._copies, Copies) and self.chosen is None and (n := self._workers(count)):
+            self._copies.close()
+            self._copies = Workers(self.source, self.options.timeout, n)
+        seeds = self.seeds(count, generator)
+        return self._shown("reset", {row: (seeds[row],) for row in self.rows(count)}, count)
+
+    def stepped(self, world: World, action: Tensor) -> World:
+        actions, over = action.cpu().numpy(), (world["terminated"] | world["truncated"]).tolist()
+        calls = {row: (actions[row],) for row in self.rows(len(action)) if not over[row]}
+        began = time.perf_counter()
+        shown = self._shown("step", calls, len(action))
+        self._seconds += time.perf_counter() - began
+        self._steps += len(calls)
+        return shown | {name: shown[name] | world[name] for name in ("terminated", "truncated")}
+
+    def scene(self, world: World, action: Tensor | None) -> Scene:
+        return Scene.of_picture(self._copies.call("render", {0: ()})[0])
+
+    def _workers(self, count: int) -> int:
+        if self.options.workers is not None:
+            return int(self.options.workers)
+        if self._sample.slow:  # it waits on a game in another process, so cores are no limit
+            return max(count, usable_cores())
+        slow = self._seconds > SLOW_STEP * self._steps and min(count, usable_cores()) > 1
+        return usable_cores() * slow
+
+    def _shown(self, method: str, calls: Calls, count: int) -> World:
+        answers: dict[int, Any] = self._copies.call(method, calls)
+        idle = blank(self.description)
+        rows = [answers.get(row, idle) for row in range(count)]
+        stacked = {name: np.array([row[name] for row in rows]) for name in idle}
+        return {name: torch.from_numpy(value).to(self.device) for name, value in stacked.items()}
