@@ -57,12 +57,28 @@ def test_the_page_on_runs(root, tmp_path, capsys):
         ("liars", "runs/attack/attack.json"),
         ("studies", "studies/first/report.html"),
         ("deployment", "export/act.onnx"),
+        ("combat", "ambush.gif"),
+        ("own-tasks", "example.py"),
     ],
 )
 def test_a_pages_commands_run(root, tmp_path, monkeypatch, page, made):
     monkeypatch.syspath_prepend(tmp_path)
     follow(root / "docs" / f"{page}.md", tmp_path)
     assert (tmp_path / made).is_file()
+
+
+def test_the_example_task_is_solved_by_default_settings(root, tmp_path, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(root / "examples")
+    page = (root / "docs" / "own-tasks.md").read_text(encoding="utf-8")
+    train, evaluate = re.findall(r"^commrl (.*own_task:Doors.*)$", page, re.M)
+    assert main([*train.split(), "--frames", "5000", "--eval.points", "1"]) == 0
+    assert main([*evaluate.split(), "--json"]) == 0
+    # Two of the three slots are paid; guessing would give a quarter of that.
+    assert json.loads(capsys.readouterr().out.splitlines()[-1])["return"] > 0.95 * 2 / 3
+
+
+def test_our_parts_learn_in_a_plain_torchrl_loop(root):
+    assert runpy.run_path(str(root / "examples" / "plain_torchrl.py"))["train"]() > 0.9
 
 
 def test_the_page_on_tasks(root, tmp_path):

@@ -13,6 +13,7 @@ SHORTEST_DELAY, LONGEST_DELAY = -1 / 16, 1 / 8  # added to a cooldown
 SHIELD_DELAY, SHIELD_RATE = 10.0, 2.0
 ENERGY_START, ENERGY_RATE, ENERGY_CAP, ENERGY_PER_HEALTH = 50.0, 0.5625, 200.0, 0.33
 HEALER_SCAN = 6.0
+HELP_RANGE = 4.0  # how much farther off an enemy notices a unit that has just fired
 SPLASH_DEPTH = 0.3
 LEAST_DAMAGE = 0.5  # of a hit on health, whatever the armour
 SIDESTEP = 0.7  # enough to climb out of the hollow between two touching bodies
@@ -125,7 +126,9 @@ def _enemy_targets(units: Units, own: Stats, pair: Pairs, shape: Shape) -> Tenso
     if shape.heals:
         hurt = (other.health < theirs.health) & (apart <= HEALER_SCAN)
         order = (other.health / theirs.health).where(hurt, 1 + apart).where(mine.healing > 0, order)
-    possible = (gap <= mine.scan) & (other.health * pair.may_target[first:, :last] > 0)
+    # Else a team could pick off a waiting army one by one, from just outside the others' notice.
+    scan = mine.scan + HELP_RANGE * flag(other.cooldown > 0) * flag(theirs.healing == 0)
+    possible = (gap <= scan) & (other.health * pair.may_target[first:, :last] > 0)
     # The index rides in the low digits, since a minimum vectorises far better than an argmin.
     best = (256 * (256 * order).floor() + theirs.number).where(possible, _NOBODY).amin(2)
     return (best - 256 * (best / 256).floor()).where(best < _NOBODY, -1)

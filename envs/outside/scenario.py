@@ -27,18 +27,21 @@ class ScenarioTask(OutsideTask):
 
     def describe(self) -> Description:
         self._streams = [torch.get_rng_state(), np.random.get_state(), random.getstate()]
+        given = self.source.arguments
+        if self.options.discrete and given.get("continuous_actions"):
+            raise InputError("env.continuous_actions needs --learner mappo or reinforce")
+        self._discrete = self.options.discrete or not given.get("continuous_actions", True)
         self._env = env = self._built(1, 0)
+        limit = given.get("max_steps") or LIMIT
         self._shapes = [[tuple(x.shape[1:]) for x in _leaves(seen)] for seen in self._seen()]
         self._flattener = flat = Flattener(self._shapes, self.source.image_side)
         spaces = [
-            ActionSpace((int(x.n),))
-            if self.options.discrete
-            else ActionSpace.between(x.low, x.high)
+            ActionSpace((int(x.n),)) if self._discrete else ActionSpace.between(x.low, x.high)
             for x in env.action_space
         ]
         names, teams = zip(*((agent.name, agent.adversary) for agent in env.agents), strict=True)
         return Description(
-            list(names), Actions(spaces), flat.size, LIMIT, flat.image, teams=list(teams)
+            list(names), Actions(spaces), flat.size, limit, flat.image, teams=list(teams)
         )
 
     def restarted(self, count: int, generator: Generator) -> World:
@@ -83,12 +86,15 @@ class ScenarioTask(OutsideTask):
             arguments = source.arguments
         else:
             scenario, arguments = source.make(), {} if source.takes() else source.arguments
+        arguments = {
+            k: v for k, v in arguments.items() if k not in ("continuous_actions", "max_steps")
+        }
         with self._own_streams():
             return vmas.make_env(
                 scenario,
                 count,
                 self.device,
-                not self.options.discrete,
+                not self._discrete,
                 seed=seed,
                 clamp_actions=True,
                 **arguments,

@@ -14,6 +14,7 @@ import psutil
 import torch
 
 from commrl.core.devices import usable_cores
+from commrl.pipelines.study.forking import worker_context
 from commrl.pipelines.study.plan import Job
 from commrl.pipelines.study.pool import Outcome, Work, attempt
 
@@ -36,11 +37,7 @@ class LocalPool:
     def __init__(self, work: Work, home: Path, size: int, devices: Sequence[str]) -> None:
         self.size, self._work, self._home, self._devices = size, work, home, devices
         self._running: dict[Any, tuple[Job, Any, Any, str]] = {}
-        self._context: Any = multiprocessing.get_context("spawn")
-        if "forkserver" in multiprocessing.get_all_start_methods():
-            # Workers then start as copies of one process that has already imported torch.
-            self._context = multiprocessing.get_context("forkserver")
-            self._context.set_forkserver_preload([work.__module__, "matplotlib.figure"])
+        self._context = worker_context()
 
     def start(self, job: Job, folder: Path) -> None:
         busy = [device for *_, device in self._running.values()]

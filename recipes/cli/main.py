@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from commrl.core.errors import CommrlError, InputError
+from commrl.pipelines.study.forking import worker_context
 from commrl.recipes.cli.parser import parse
 
 
@@ -15,6 +16,8 @@ def main(argv: list[str] | None = None) -> int:
     started = (time.perf_counter(), 0.0)  # the CPU clock counts from the process's start
     try:
         args = parse(sys.argv[1:] if argv is None else argv)
+        if args.command == "sweep" and not args.ray:
+            worker_context()  # on another core, while this process imports the same
         # Collecting garbage while TorchRL loads would add a third to start-up.
         gc.disable()
         from commrl.recipes.cli import commands

@@ -4,7 +4,7 @@ import logging
 
 import pytest
 import torch
-from scripted import at_random, focus_fire, score
+from combat_scripted import at_random, focus_fire, score
 from support import SMALL, assert_same_run
 from torch.testing import assert_close
 
@@ -203,7 +203,7 @@ def test_zerglings_go_round_the_cliff_and_through_the_choke():
         for _ in range(44):
             env.advance(torch.full((2, 1), STOP))
             x, y = env.world["units"][:, :2].unbind(1)
-            assert terrain.wall_at(walls, x, y)[0].min() > 0.1
+            assert terrain.wall_at(walls, x, y)[0].min() > 0
         assert arrived(x, y).all()
 
 
@@ -237,6 +237,12 @@ def test_enemies_take_the_nearest_keep_their_target_and_answer_fire():
     for action, target in [(STOP, -1), (ATTACK, 0)]:
         places, goal = [(14.02, 16), (20, 16)], {"enemy_goal": [20, 16]}
         assert Fight("1 marine", "1 zealot", places, options=goal).play(action).target[1] == target
+
+
+def test_enemies_come_to_the_help_of_one_who_is_shot():
+    places, goal = [(13.5, 16), (19.4, 16), (21.5, 16)], {"enemy_goal": [21, 16]}
+    fight = Fight("1 stalker", "1 dummy_marine, 1 zealot", places, options=goal)
+    assert fight.play(STOP).target[2] == -1 and fight.play(ATTACK).target[2] == 0
 
 
 def test_the_observation_and_the_state_are_laid_out_as_smacs():

@@ -1,7 +1,11 @@
-"""Scripted allies for the combat simulator. They read only observations and masks."""
+"""Scripted allies for the combat simulator. They read only observations and masks.
+
+python benchmarks/combat_scripted.py prints their scores on every map.
+"""
 
 import torch
 
+from commrl import envs
 from commrl.core import keys
 
 
@@ -47,3 +51,13 @@ def score(env, player):
         now = env.step(now.exclude(keys.REWARD))["next"]
         total = total + now[keys.REWARD].mean((1, 2))
     return total, now[keys.SUCCESS][:, 0], env.world["step"]
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+    print("| Map | Random | Focus fire |\n|---|---|---|")
+    for task in (name for name in envs.TASKS if name.startswith("combat/")):
+        scores = [score(envs.make(task, 256), player) for player in (at_random, focus_fire)]
+        cells = [f"{total.mean():.1f} ({won.float().mean():.0%})" for total, won, _ in scores]
+        print(f"| `{task.removeprefix('combat/')}` |", " | ".join(cells), "|", flush=True)

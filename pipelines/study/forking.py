@@ -1,0 +1,17 @@
+"""How local workers start. It imports nothing heavy, so it can be called before torch loads."""
+
+import multiprocessing
+from typing import Any
+
+PRELOADED = ["commrl.recipes.sweep", "matplotlib.figure"]
+
+
+def worker_context() -> Any:
+    """Where the system allows, workers are copies of one process, which starts importing now."""
+    if "forkserver" not in multiprocessing.get_all_start_methods():
+        return multiprocessing.get_context("spawn")
+    from multiprocessing import forkserver
+
+    forkserver.set_forkserver_preload(PRELOADED)
+    forkserver.ensure_running()
+    return multiprocessing.get_context("forkserver")
