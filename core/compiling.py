@@ -57,7 +57,7 @@ class Compiled:
         if device.type == "cuda":
             chip: Any = torch.cuda.get_device_capability(device), device.index
         else:
-            chip = sorted(torch.cpu.get_capabilities().items()), torch.get_num_threads()
+            chip = sorted(torch.cpu.get_capabilities().items())
         facts = (self._eager.keywords, shapes, chip, platform.platform(), torch.__version__)
         digest = hashlib.sha256(repr((facts, list(map(_source, self._modules)))).encode())
         return user_cache_path("commrl") / f"{function.__name__}-{digest.hexdigest()[:24]}.pt2"
@@ -88,7 +88,8 @@ class Compiled:
                 return tuple(eager(*tensors))
 
         varying = tuple({0: batch} if i < self._batched else None for i in range(len(tensors)))
-        options = {"compile_threads": 1, "assert_indirect_indexing": False}
+        # A call is too brief to share among threads.
+        options = {"cpp.threads": 1, "compile_threads": 1, "assert_indirect_indexing": False}
         partial = path.with_suffix(".partial.pt2")
         with warnings.catch_warnings(action="ignore"), torch.inference_mode(False):
             copies = tuple(tensor.clone() for tensor in tensors)

@@ -18,8 +18,8 @@ from commrl.recipes.cli.main import run_script
 
 def train(run: Run, mixer: nn.Module | None = None) -> None:
     config, env, policy = run.config, run.env, run.policy
-    collector = EpisodeCollector(env, policy, config.train.max_steps)
     buffer = EpisodeBuffer(env, config.q.buffer, config.q.batch, config.train.max_steps)
+    collector = EpisodeCollector(env, policy, config.train.max_steps)
     loss = EpisodeQLoss(policy, mixer or ScaledQMixer(env, config.q.mixer), config.train, config.q)
     updater = Updater(loss, config.optim)
 
