@@ -32,7 +32,7 @@ from commrl.components.gates import (
     RateShift,
     ThresholdGate,
 )
-from commrl.components.heads import ActionHead, Head
+from commrl.components.heads import ActionHead, Head, MeanHead, StayInBounds
 from commrl.components.novelty import Curiosity, RNDScorer, Salience
 from commrl.components.part import Chain, Part
 from commrl.components.reports import ReportGenerator
@@ -60,6 +60,7 @@ __all__ = [
     "ImportanceWeights",
     "LSTMCell",
     "LearnedGate",
+    "MeanHead",
     "MeanInbox",
     "Memory",
     "MixedAttention",
@@ -74,6 +75,7 @@ __all__ = [
     "Reflection",
     "ReportGenerator",
     "Salience",
+    "StayInBounds",
     "Synchrony",
     "TarMACAttention",
     "ThresholdGate",

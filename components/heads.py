@@ -11,6 +11,7 @@ from commrl.core import keys
 from commrl.core.keys import Key
 
 ILLEGAL = -1e9  # finite, so that zero times it is zero
+MEAN_GAIN = 0.2
 
 
 class Head(Part):
@@ -31,6 +32,30 @@ class Head(Part):
 
     def compute(self, *features: Tensor) -> Tensor:
         return self.net(torch.cat(features, -1) if len(features) > 1 else features[0])
+
+
+class MeanHead(Head):
+    """A continuous action's mean. It starts small and moves slowly, to suit the range [-1, 1]."""
+
+    def __init__(
+        self, reads: Mapping[Key, int], actions: int, hidden: int = 0, agents: int | None = None
+    ) -> None:
+        super().__init__(reads, keys.ACTION_MEAN, actions, hidden, agents)
+
+    def compute(self, *features: Tensor) -> Tensor:
+        return MEAN_GAIN * super().compute(*features)
+
+
+class StayInBounds(Part):
+    """A loss on a mean outside [-1, 1], where clipping leaves no gradient to bring it back."""
+
+    per_agent = True
+
+    def __init__(self) -> None:
+        super().__init__([keys.ACTION_MEAN], [keys.AUX_LOSS])
+
+    def compute(self, mean: Tensor) -> Tensor:
+        return (mean.abs() - 1).relu().square().sum(-1, keepdim=True)
 
 
 class ActionHead(Head):

@@ -72,7 +72,7 @@ def attack(
         for side, defence in sides.items():
             name = "learned" if side == "undefended" else "learned-against-defence"
             learner = override(config, flatten({"defence": asdict(defence)}))
-            _train_liar(RunFolder(folder), learner, RunFolder(target.path / name), recipe, quiet)
+            train_liar(RunFolder(folder), learner, RunFolder(target.path / name), recipe, quiet)
             rows[name] = {met: scores(target.path / name, met, {}) for met in sides}
         report = {"format": FORMAT, "settings": asdict(config), "liars": rows} | _verdict(rows)
         write_json(target.path / REPORT, report)
@@ -89,9 +89,10 @@ def _scripted(config: Config) -> Iterator[tuple[str, dict[str, Any]]]:
             yield kind, {"liars.kind": kind}
 
 
-def _train_liar(
+def train_liar(
     team: RunFolder, config: Config, out: RunFolder, recipe: File | None, quiet: bool
 ) -> None:
+    """Train the learned liars of `config` against the frozen team, as a run in `out`."""
     schedule = {"train.schedule_frames": config.frames, "train.max_steps": None}
     config = override(config, _TRAINING | _EXPLORING | schedule)
     found = find_recipe(config, recipe)

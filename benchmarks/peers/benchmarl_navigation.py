@@ -22,7 +22,7 @@ class Score(Callback):
         returns = [steps["next", "agents", "reward"].sum(0).mean() for steps in rollouts]
         score = torch.stack(returns).mean().item()
         done = self.experiment.total_frames
-        print(f"frames {done} return {score:.3f} CPU s {time.process_time():.0f}")
+        print(f"\nframes {done} return {score:.3f} CPU s {time.process_time():.0f}")
 
 
 with tempfile.TemporaryDirectory() as folder:
@@ -32,6 +32,7 @@ with tempfile.TemporaryDirectory() as folder:
         frames,
         512,
     )
+    config.evaluation_interval //= 2
     config.loggers, config.render, config.create_json, config.save_folder = [], False, False, folder
     task, model = VmasTask.NAVIGATION.get_from_yaml(), MlpConfig.get_from_yaml()
     Experiment(task, MappoConfig.get_from_yaml(), model, seed, config, callbacks=[Score()]).run()

@@ -1,5 +1,6 @@
 """What the adapters share: their options, their checks, and the meaning of an action."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, fields
@@ -90,6 +91,8 @@ class OutsideTask(Task):
             if size > most:
                 raise InputError(f"the task has {size:,}, over the limit of {most:,} {name}")
         self._bounds = torch.from_numpy(actions.bounds()).to(self.device)
+        limits = [limit for space in actions.spaces for limit in space.low + space.high]
+        self.bounded_actions = all(map(math.isfinite, limits))
         self._blank = {k: torch.from_numpy(v).to(self.device) for k, v in blank(found).items()}
 
     def team_of_each_agent(self) -> list[int]:

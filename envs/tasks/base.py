@@ -54,6 +54,7 @@ class Task(ABC):
     state_high: float = 1.0
     bounded_state = True  # if not, `state_high` is only its scale
     continuous = False  # an action is `n_actions` values in [-1, 1]
+    bounded_actions = True  # if not, some of those values may be any size
     action_parts: int | None = None  # it is this many choices, which share `n_actions` equally
     image: tuple[int, int, int] | None = None  # an observation starts with these pixels, [H, W, C]
     drops = False  # the world has `dropped`, for an episode that the simulator lost

@@ -27,11 +27,13 @@ class ReinforceLoss(EpisodeLoss):
         if critic is not None:
             self.needs = (*self.needs, keys.HIDDEN)
         super().__init__(policy, train)
-        self.pg, self.entropy_weight = pg, pg.entropy
+        self._first_weight = pg.gaussian_entropy if policy.head == keys.ACTION_MEAN else pg.entropy
+        self.pg, self.entropy_weight = pg, self._first_weight
         self.critic = None if critic is None else for_each_team(critic, policy.teams)
 
     def set_progress(self, progress: float) -> None:
-        self.entropy_weight = self.pg.entropy * (1 - progress * (1 - self.pg.final_entropy_share))
+        fallen = progress * (1 - self.pg.final_entropy_share)
+        self.entropy_weight = self._first_weight * (1 - fallen)
 
     def value(self, episodes: TensorDictBase, outputs: dict[Key, Tensor]) -> Tensor:
         """[B, T + 1, N, 1]."""

@@ -161,11 +161,9 @@ def head(config: Config, env: TaskEnv, inbox: int = 0) -> Module:
             components.EpsilonGreedy(q.epsilon_start, q.epsilon_end, q.epsilon_share, choices),
         ]
     elif env.task.continuous:
-        mean = components.Head(features, keys.ACTION_MEAN, env.n_actions, model.head, agents)
-        for weights in mean.net[-1].parameters():  # start well inside the bounds
-            weights.data.mul_(0.1)
         parts = [
-            mean,
+            components.MeanHead(features, env.n_actions, model.head, agents),
+            *[components.StayInBounds()] * env.task.bounded_actions,
             components.ActionScale(env.n_actions, config.pg.action_scale, agents),
             components.GaussianActor(),
             components.GaussianActionLikelihood(),
