@@ -48,6 +48,16 @@ GROUPS = {
         f"immac combat/{name}"
         for name in ("2c_vs_64zg", "MMM2", "3s5z_vs_3s6z", "6h_vs_8z", "corridor")
     ],
+    "hidden": [
+        f"{method} {task}"
+        for task in (
+            "pettingzoo/mpe2.simple_speaker_listener_v4 --frames 120000",
+            "vmas/simple_spread --env.obs_agents false --env.horizon 25 --train.envs 128",
+        )
+        for method in ("commnet", "silent")
+    ],
+    # BenchMARL's settings of the task.
+    "navigation": ["silent vmas/navigation --env.n_agents 3 --env.shared_rew false"],
     "immac": [
         f"immac beacon {change}"
         for change in (

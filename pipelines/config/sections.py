@@ -159,7 +159,7 @@ class PolicyGradient(Settings):
     gaussian_entropy: float = setting(0.002, "the same, for continuous actions", 0, 100)
     final_entropy_share: float = setting(1.0, "that weight ends the schedule at this share", 0, 1)
     barrier: bool = setting(False, "that bonus is for the mean log-probability, not the entropy")
-    action_scale: float = setting(0.5, "first deviation of continuous actions in [-1, 1]", 0.02, 2)
+    action_scale: float = setting(0.8, "first deviation of continuous actions in [-1, 1]", 0.02, 2)
     value_weight: float = setting(0.5, "weight of the baseline's loss", 0, 100)
     critic: Literal["local", "central"] = setting("local", "central also reads the global state")
     normalise: bool = setting(True, "standardise advantages over living agents' steps")
