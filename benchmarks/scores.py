@@ -51,8 +51,9 @@ GROUPS = {
     "hidden": [
         f"{method} {task}"
         for task in (
-            "pettingzoo/mpe2.simple_speaker_listener_v4 --frames 120000",
-            "vmas/simple_spread --env.obs_agents false --env.horizon 25 --train.envs 128",
+            "pettingzoo/mpe2.simple_speaker_listener_v4 --frames 200000",
+            "vmas/simple_spread --env.obs_agents false --env.horizon 25 --train.envs 128 "
+            "--frames 800000 --ppo.epochs 1 --message.source observation",
         )
         for method in ("commnet", "silent")
     ],

@@ -40,7 +40,7 @@ class ReinforceLoss(EpisodeLoss):
         if self.critic is None:
             return outputs[keys.VALUE]
         each = [net(outputs[keys.HIDDEN], episodes[keys.STATE]) for net in team_copies(self.critic)]
-        return outputs[keys.VALUE] + merged(episodes[keys.TEAM], each)
+        return outputs[keys.VALUE] + (merged(episodes[keys.TEAM], each) if each[1:] else each[0])
 
     def objective(
         self, episodes: TensorDictBase, log_prob: Tensor, value: Tensor

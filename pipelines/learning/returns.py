@@ -46,6 +46,8 @@ def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
 
 def members(episodes: TensorDictBase, teams: int) -> Tensor:
     """[teams, N, 1], True for each team's slots."""
+    if teams == 1:
+        return torch.ones_like(episodes[keys.ALIVE][0, :1])
     team = episodes[keys.TEAM][0, 0]
     return (team == torch.arange(teams, device=team.device)[:, None]).unsqueeze(-1)
 

@@ -82,7 +82,7 @@ def test_exported_agents_act_as_the_team_does_and_send_its_bits(tmp_path, method
     state, reported, passed = {}, 0, 0
     now = env.reset()
     for _ in range(2 * env.horizon):
-        uniform = torch.rand(1, count, manifest["draws"] + 8)
+        uniform = torch.rand(1, count, manifest["draws"] + 32)
         values = team_step(policy, now, state, uniform)
         state = {key: values[key] for key in policy.graph.carried.values()}
         alive, inbox, bids = now[keys.ALIVE].flatten().numpy(), {}, 0
