@@ -361,6 +361,6 @@ def test_without_a_compiler_the_same_rules_run_and_say_so_once(tmp_path, monkeyp
     assert sum("uncompiled" in line for line in caplog.messages) == 1
 
 
+@pytest.mark.slow
 def test_a_team_learns_to_win_3m(tmp_path):
-    settings = {"env.compile": False, "frames": 130_000, "eval.points": 1, "eval.episodes": 128}
-    assert api.train("silent", "combat/3m", settings, out=tmp_path, quiet=True)["success"] > 0.7
+    assert api.train("silent", "combat/3m", out=tmp_path, quiet=True)["success"] >= 0.95
