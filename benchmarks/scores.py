@@ -51,7 +51,7 @@ GROUPS = {
     "hidden": [
         f"{method} {task}"
         for task in (
-            "pettingzoo/mpe2.simple_speaker_listener_v4 --frames 200000",
+            "pettingzoo/mpe2.simple_speaker_listener_v4 --frames 150000",
             "vmas/simple_spread --env.obs_agents false --env.horizon 25 --train.envs 128 "
             "--frames 800000 --ppo.epochs 1 --message.source observation",
         )
@@ -124,6 +124,7 @@ def main() -> None:
     )
     parser.add_argument("--seeds", type=int, nargs="+", default=[201, 202, 203, 204, 205])
     parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--each", action="store_true", help="also show each seed's return")
     args = parser.parse_args()
     runs = [run for group in args.groups for run in GROUPS.get(group, [group])]
     print("| `commrl train` |", " | ".join(COLUMNS), "|\n" + "|---" * (len(COLUMNS) + 1) + "|")
@@ -131,6 +132,8 @@ def main() -> None:
         started = [[pool.submit(train, run, seed) for seed in args.seeds] for run in runs]
         for run, futures in zip(runs, started, strict=True):
             results = [future.result() for future in futures]
+            if args.each:
+                print(run, [round(result["return"], 3) for result in results], file=sys.stderr)
             cells = [
                 spread([result[name] for result in results], digits) if name in results[0] else ""
                 for name, digits in COLUMNS.items()
