@@ -22,17 +22,13 @@ class Score(Callback):
         returns = [steps["next", "agents", "reward"].sum(0).mean() for steps in rollouts]
         score = torch.stack(returns).mean().item()
         done = self.experiment.total_frames
-        print(f"\nframes {done} return {score:.3f} CPU s {time.process_time():.0f}")
+        print(f"\nframes {done} return {score:.3f} CPU s {time.process_time():.0f}", flush=True)
 
 
 with tempfile.TemporaryDirectory() as folder:
     config = ExperimentConfig.get_from_yaml()
-    config.max_n_frames, config.evaluation_interval, config.evaluation_episodes = (
-        frames,
-        frames,
-        512,
-    )
-    config.evaluation_interval //= 2
-    config.loggers, config.render, config.create_json, config.save_folder = [], False, False, folder
+    config.max_n_frames, config.evaluation_episodes = frames, 512
+    config.evaluation_interval = 60_000
+    config.loggers, config.render, config.save_folder = [], False, folder
     task, model = VmasTask.NAVIGATION.get_from_yaml(), MlpConfig.get_from_yaml()
     Experiment(task, MappoConfig.get_from_yaml(), model, seed, config, callbacks=[Score()]).run()
