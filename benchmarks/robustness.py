@@ -13,10 +13,8 @@ from typing import Any
 
 from scores import spread
 
-from commrl.core.settings import override
-from commrl.pipelines.run import RunFolder
 from commrl.recipes import api
-from commrl.recipes.attack import REPORT, attack, train_liar
+from commrl.recipes.attack import REPORT, attack
 
 Figures = Iterator[tuple[str, float]]
 PREDATORS = "predator-prey/easy-competitive"
@@ -71,20 +69,6 @@ def lying(agents: int, liars: int, frames: int, collude: bool = False, alike: bo
     return experiment
 
 
-def stealth(out: Path, seed: dict[str, int]) -> Figures:
-    """Is a liar who dares more or less than the default a worse one?"""
-    team = RunFolder(trained(out, "gin-of-3", "gin", PREDATORS, seed))
-    for tolerances in (0.7, 1.25, 2):
-        folder = RunFolder(out / f"stealth-{tolerances}-on-{team.path.name}")
-        settings = {"liars.count": 1, "liars.stealth": tolerances, "defence.reliability": True}
-        config = override(
-            team.read_config()[0], settings | {"frames": 200_000, "eval.episodes": 1024}
-        )
-        if not folder.summary.exists():
-            train_liar(team, config, folder, None, quiet=True)
-        yield f"stealth {tolerances}", json.loads(folder.summary.read_text())["honest_return"]
-
-
 def defence_cost(out: Path, seed: dict[str, int]) -> Figures:
     """With no liar, on links that make honest senders look strange."""
     team = trained(out, "gin-of-3", "gin", PREDATORS, seed)
@@ -104,7 +88,6 @@ EXPERIMENTS = {
     "two-of-5": lying(5, 2, 100_000),
     "three-of-5": lying(5, 3, 100_000, collude=True),
     "three-of-5-alike": lying(5, 3, 100_000, collude=True, alike=True),
-    "stealth": stealth,
     "defence-cost": defence_cost,
 }
 

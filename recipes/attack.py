@@ -72,7 +72,7 @@ def attack(
         for side, defence in sides.items():
             name = "learned" if side == "undefended" else "learned-against-defence"
             learner = override(config, flatten({"defence": asdict(defence)}))
-            train_liar(RunFolder(folder), learner, RunFolder(target.path / name), recipe, quiet)
+            _train_liar(RunFolder(folder), learner, RunFolder(target.path / name), recipe, quiet)
             rows[name] = {met: scores(target.path / name, met, {}) for met in sides}
         report = {"format": FORMAT, "settings": asdict(config), "liars": rows} | _verdict(rows)
         write_json(target.path / REPORT, report)
@@ -89,7 +89,7 @@ def _scripted(config: Config) -> Iterator[tuple[str, dict[str, Any]]]:
             yield kind, {"liars.kind": kind}
 
 
-def train_liar(
+def _train_liar(
     team: RunFolder, config: Config, out: RunFolder, recipe: File | None, quiet: bool
 ) -> None:
     """Train the learned liars of `config` against the frozen team, as a run in `out`."""

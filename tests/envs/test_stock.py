@@ -21,9 +21,15 @@ STOCK += [
 @pytest.mark.slow
 @pytest.mark.parametrize("task", STOCK)
 def test_it_trains_under_mappo(tmp_path, task):
-    settings = {"learner": "mappo", "env.horizon": 5, "frames": 30, "eval.points": 1}
+    settings = {"learner": "mappo", "env.horizon": 5, "frames": 30, "gate.rate": 1}
     summary = api.train(
-        "immac", task, SMALL, settings, {"eval.episodes": 4}, out=tmp_path, quiet=True
+        "immac",
+        task,
+        SMALL,
+        settings,
+        {"eval.episodes": 4, "eval.points": 1},
+        out=tmp_path,
+        quiet=True,
     )
     before = RunFolder(tmp_path).read_checkpoint()["policy"]
     api.resume(tmp_path, frames=summary["frames"] + 1, quiet=True)
