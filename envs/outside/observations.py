@@ -11,7 +11,7 @@ Shape = tuple[int, ...]
 class Flattener:
     """For agents whose observations are lists of arrays of these `shapes`.
 
-    An image is [height, width], or has at most 16 channels first or last. The first one found
+    An image has three axes, with at most 16 channels first or last. The first one found
     decides the shape of the image's place, shrunk by a whole factor to at most `side`.
     """
 
@@ -52,7 +52,6 @@ class Flattener:
 
 
 def _as_image(shape: Shape) -> tuple[int, int, int] | None:
-    shape = (*shape, 1) if len(shape) == 2 else shape
     if len(shape) != 3:
         return None
     height, width, channels = (*shape[1:], shape[0]) if shape[0] < shape[2] else shape

@@ -103,7 +103,13 @@ def _leaves(space: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any,
 
 
 def _shape(space: Any) -> tuple[int, ...]:
-    return space.shape if isinstance(space, spaces.Box) else (spaces.flatdim(space),)
+    if not isinstance(space, spaces.Box):
+        return (spaces.flatdim(space),)
+    return (*space.shape, 1) if len(space.shape) == 2 and _holds_pixels(space) else space.shape
+
+
+def _holds_pixels(space: spaces.Box) -> bool:
+    return bool(space.dtype == np.uint8 and space.high.flat[0] == 255)
 
 
 def _read(agent: str, value: Any, path: tuple[Any, ...], space: Any, check_bounds: bool) -> Any:
@@ -137,8 +143,7 @@ def _read(agent: str, value: Any, path: tuple[Any, ...], space: Any, check_bound
     ):
         _warned.add(where())
         logger.warning("%s is outside the bounds of its space", where())
-    pixels = space.dtype == np.uint8 and space.high.flat[0] == 255
-    return value / np.float32(255) if pixels else value.astype(np.float32, copy=False)
+    return value / np.float32(255) if _holds_pixels(space) else value.astype(np.float32, copy=False)
 
 
 def _action_space(agent: str, space: Any) -> ActionSpace:

@@ -1,6 +1,7 @@
 """A TorchRL environment whose agents are in groups, each with a key `(group, "action")`."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch.nn.functional import one_hot
 from torchrl.data import Categorical, MultiCategorical, OneHot
 from torchrl.envs.utils import step_mdp
 
-from commrl.core import keys
+from commrl.core import choices, keys
 from commrl.core.errors import InputError, TaskError
 from commrl.envs.outside.base import OutsideTask
 from commrl.envs.outside.description import Actions, ActionSpace, Description
@@ -20,7 +21,8 @@ from commrl.envs.outside.observations import Flattener
 from commrl.envs.tasks.base import World
 
 # A group's keys that are not what its agents observe.
-_NOT_OBSERVED = {"action_mask", "alive", "mask", "info", "is_init", "terminated", "team", "reward"}
+_NOT_OBSERVED = {"action_mask", "alive", "mask", "info", "is_init", "terminated", "team"}
+_NOT_OBSERVED |= {"reward", "episode_reward"}
 
 
 class Groups:
@@ -55,38 +57,46 @@ class Groups:
         self.description = Description(names, Actions(spaces), flat.size, limit, flat.image, size)
 
     def reset(self, seed: int) -> World:
-        # Seeding an environment often seeds the global generator, which is the policy's.
-        with torch.random.fork_rng([]):
+        self._stream = torch.Generator().manual_seed(seed).get_state()
+        with self._own_stream():
             self.env.set_seed(seed)
-        self._now = self.env.reset()
+            self._now = self.env.reset()
         return self._shown(self._now)
 
     def reset_some(self, chosen: Tensor) -> World:
-        self._now = self.env.reset(self._now.set("_reset", chosen.view(self._now[keys.DONE].shape)))
+        with self._own_stream():
+            self._now = self.env.reset(
+                self._now.set("_reset", chosen.view_as(self._now[keys.DONE]))
+            )
         return self._shown(self._now)
 
     def step(self, action: Tensor) -> World:
-        actions = self.description.actions
         for key, spec, slots in self._each():
-            own, counts = (
-                action[(slice(None),) * self._axis + (slots,)],
-                actions.spaces[slots.start].counts,
-            )
-            if counts and actions.continuous:
-                own = (
-                    own[..., : len(counts) * actions.width]
-                    .unflatten(-1, (len(counts), -1))
-                    .argmax(-1)
-                )
-            own = own.reshape(*spec.shape[: self._axis + 1], -1)
-            own = own[..., : len(counts) or len(actions.spaces[slots.start].low)]
-            own = one_hot(own, counts[0]) if isinstance(spec, OneHot) else own
-            self._now.set(key, own.reshape(spec.shape).to(spec.dtype))
-        stepped = self.env.step(self._now)
-        shown, self._now = self._shown(stepped["next"]), step_mdp(stepped, exclude_reward=False)
-        if self._axis:  # one that has ended must not be stepped again
-            self._now = self.env.maybe_reset(self._now.clone())
+            own = action.narrow(self._axis, slots.start, slots.stop - slots.start)
+            self._now.set(key, self._order(own, spec, slots.start))
+        with self._own_stream():
+            stepped = self.env.step(self._now)
+            shown, self._now = self._shown(stepped["next"]), step_mdp(stepped, exclude_reward=False)
+            if self._axis:  # one that has ended must not be stepped again
+                self._now = self.env.maybe_reset(self._now.clone())
         return shown
+
+    @contextmanager
+    def _own_stream(self) -> Iterator[None]:
+        """Environments often seed and draw from the global generator, which is the policy's."""
+        with torch.random.fork_rng([]):
+            torch.set_rng_state(self._stream)
+            yield
+            self._stream = torch.get_rng_state()
+
+    def _order(self, action: Tensor, spec: Any, slot: int) -> Tensor:
+        actions = self.description.actions
+        space = actions.spaces[slot]
+        if (parts := len(space.counts)) and actions.continuous:
+            action = choices.best(action[..., : parts * actions.width], parts)
+        action = action.reshape(*spec.shape[: self._axis + 1], -1)[..., : parts or len(space.low)]
+        action = one_hot(action, space.counts[0]) if isinstance(spec, OneHot) else action
+        return action.reshape(spec.shape).to(spec.dtype)
 
     def _each(self) -> Iterator[tuple[Any, Any, slice]]:
         first = 0
@@ -109,9 +119,12 @@ class Groups:
             shown["alive"][..., slots] = True if alive is None else alive.reshape(*batch, -1)
             if (reward := group.get("reward", step.get("reward", None))) is not None:
                 shown["reward"][..., slots] = reward.reshape(*batch, -1)
-            mask = group.get("action_mask", None)
-            if mask is not None and len(found.actions.spaces[slots.start].counts) == 1:
-                shown["legal"][..., slots, : mask.shape[-1]] &= mask | ~mask.any(-1, keepdim=True)
+            counts = found.actions.spaces[slots.start].counts
+            if counts and (mask := group.get("action_mask", None)) is not None:
+                parts = mask.bool().flatten(self._axis + 1).split(counts, -1)
+                for index, part in enumerate(parts):
+                    legal = shown["legal"][..., slots, index * found.actions.width :]
+                    legal[..., : part.shape[-1]] &= part | ~part.any(-1, keepdim=True)
         if found.state_size:
             shown["state"] = step[keys.STATE].reshape(*batch, -1).float()
         done = step[keys.DONE].reshape(batch)

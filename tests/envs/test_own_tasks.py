@@ -16,6 +16,7 @@ from commrl.core import keys
 from commrl.core.errors import InputError, TaskError
 from commrl.envs.outside import serial
 from commrl.envs.outside.copies import Workers
+from commrl.envs.outside.observations import Flattener
 from commrl.pipelines.learning import EpisodeQLoss, ReinforceLoss, ScaledQMixer, critic_for
 from commrl.pipelines.run import RunFolder
 from commrl.recipes import api
@@ -104,6 +105,26 @@ def test_a_picture_is_shrunk_read_and_told_to_another_agent():
     assert env.task.image == (16, 12, 3) and seen[:, -2:].tolist() == [[0, 1], [1, 0]]
     assert seen[0, :-2].view(16, 12, 3).sum((0, 1)).tolist() == [0, 4, 0] and not seen[1, :-2].any()
     assert train("commnet", "Spot", {"frames": 3000, "env.image_side": 16})["return"] > 0.85
+
+
+def test_a_table_is_never_shrunk_as_an_image():
+    flat, row = Flattener([[(100, 20)]], side=48), torch.empty(2000)
+    flat.write(0, [torch.arange(2000.0).view(100, 20)], row)
+    assert flat.image is None and row.tolist() == list(range(2000))
+
+
+def test_a_torchrl_environment_draws_apart_from_the_policy(root, monkeypatch):
+    monkeypatch.syspath_prepend(root / "examples")
+    Path("sums.py").write_text(
+        "import plain_torchrl\ndef make(num_envs):\n"
+        "    plain_torchrl.ENVS = num_envs\n    return plain_torchrl.Sums()"
+    )
+    seen = []
+    for seed in (0, 1):
+        env, before = envs.make("sums:make", 3, seed=4), torch.manual_seed(seed).get_state()
+        seen.append(env.reset()[keys.OBSERVATION])
+        assert torch.equal(before, torch.get_rng_state())
+    assert torch.equal(*seen) and seen[0].std() > 0
 
 
 @pytest.mark.parametrize(("learner", "channel"), [("mappo", "own"), ("qmix", "shared")])
