@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -64,23 +65,33 @@ def report(folder: Path) -> None:
 def agents(folder: Path) -> None:
     """Median microseconds for one agent's whole step, bytes in and out, with all others heard."""
     cases = [(method, "predator-prey/easy") for method in names.METHODS]
+    team = {}
     for index, (method, task) in enumerate([*cases, ("immac-tarmac", "predator-prey/hard")]):
         run, out = folder / f"run-{index}", folder / f"export-{index}"
         api.train(method, task, {"frames": 1, "eval.episodes": 1}, out=run, quiet=True)
         outputs.export(run, out=out)
-        agent = runpy.run_path(str(out / "agent.py"))["Agent"](out)
-        manifest, times = agent.manifest, []
-        observation = np.zeros(manifest["stages"][0]["inputs"]["observation"]["shape"], np.float32)
-        payload = bytes(manifest["message"]["bytes"] if manifest["message"] else 0)
-        inbox = dict.fromkeys(range(manifest["agents"]), payload)
-        for _ in range(5000):
-            began = time.perf_counter()
-            agent.send(observation)
-            for _ in range(agent.rounds - 1):
-                agent.reply(inbox)
-            agent.act(inbox)
-            times.append(time.perf_counter() - began)
-        print(f"{method} on {task}: {1e6 * statistics.median(times):.0f} µs", flush=True)
+        team[f"{method} on {task}"] = runpy.run_path(str(out / "agent.py"))["Agent"](out)
+    times = {name: [] for name in team}
+    for _ in range(40):  # in turns, so that the machine's drift falls on all alike
+        for name, agent in team.items():
+            times[name] += step_times(agent, 250)
+    for name, taken in times.items():
+        print(f"{name}: {1e6 * statistics.median(taken):.0f} µs")
+
+
+def step_times(agent: Any, steps: int) -> list[float]:
+    manifest, times = agent.manifest, []
+    observation = np.zeros(manifest["stages"][0]["inputs"]["observation"]["shape"], np.float32)
+    payload = bytes(manifest["message"]["bytes"] if manifest["message"] else 0)
+    inbox = dict.fromkeys(range(manifest["agents"]), payload)
+    for _ in range(steps):
+        began = time.perf_counter()
+        agent.send(observation)
+        for _ in range(agent.rounds - 1):
+            agent.reply(inbox)
+        agent.act(inbox)
+        times.append(time.perf_counter() - began)
+    return times
 
 
 if __name__ == "__main__":

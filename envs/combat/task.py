@@ -17,6 +17,7 @@ from commrl.envs.tasks.base import DOOR, FLOOR, WALL, Bodies, Scene, Task, World
 
 TICKS = 8  # in a step
 LANES = 16  # floats in the widest CPU vector
+CACHED_PAIRS = 2**17  # of units, whose values in a tick fit a CPU's cache
 JITTER = 0.1  # of a starting place, along each axis
 
 
@@ -84,6 +85,8 @@ class Combat(Task):
         )
         self._terrain = terrain.Terrain(*(table.to(device) for table in field))
         self._possible = self._possible_orders(Stats(*stats), roster.Pairs(*pairs)).to(device)
+        pairs_at_once = CACHED_PAIRS if device.type == "cpu" else 2**40
+        self._blocks_at_once = max(2, pairs_at_once // (LANES * len(units) ** 2))
         self._tick: Callable[..., Sequence[Tensor]]
         self._tick, self._outcome = (
             Compiled(rule, self.shape, 3, (roster, terrain, tick, protocol))
@@ -131,11 +134,20 @@ class Combat(Task):
             self._in_lanes(x.float())
             for x in (world["units"], action * obeyed, action, noise["luck"])
         )
-        state, tables = before, (self._goals, self._stats, self._pairs, *self._terrain)
-        for _ in range(TICKS):
-            (state,) = self._tick(state, order, luck, *tables)
+        pieces = max(1, len(before) // self._blocks_at_once)
+        if pieces == 1:
+            state = self._ticked(before, order, luck)
+        else:
+            parts = (value.tensor_split(pieces) for value in (before, order, luck))
+            state = torch.cat(list(map(self._ticked, *parts)))
         outcome = self._outcome(before, state, action, self._sight, self._stats, self._terrain.open)
         return self._world(outcome, count)
+
+    def _ticked(self, state: Tensor, order: Tensor, luck: Tensor) -> Tensor:
+        tables = (self._goals, self._stats, self._pairs, *self._terrain)
+        for _ in range(TICKS):
+            (state,) = self._tick(state, order, luck, *tables)
+        return state
 
     def _in_lanes(self, rows: Tensor) -> Tensor:
         """[B, ...] -> [blocks, ..., lanes]. Compiled rules take two or more blocks of `LANES`."""
