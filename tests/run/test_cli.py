@@ -46,7 +46,7 @@ def elsewhere(tmp_path, monkeypatch):
         ("train immac blocker --device gpu", "unknown device 'gpu'"),
         ("train immac predator-prey/hard --learner vdn --q.buffer 1e8", "would fit"),
         ("train immac traffic-junction/hard --train.envs 60000 --env.horizon 9000", "would fit"),
-        ("train immac predator-prey/easy --env.prey-is-agent true", "several teams"),
+        ("train immac predator-prey/easy --env.prey-is-agent true --liars.count 1", "one team"),
         ("train gin blocker --learner qmix", "cancels in a team reward"),
         ("train curious-gin blocker --learner vdn", "cancels in a team reward"),
         ("train gin blocker --pg.returns team", "cancels in a team reward"),
