@@ -43,7 +43,7 @@ GROUPS = {
         for method in (talking, "silent")
     ],
     "spread": ["immac spread", "silent spread"],
-    "combat": ["silent combat/3m", "immac combat/5m_vs_6m"],
+    "combat": ["silent combat/3m", "immac combat/5m_vs_6m", "silent combat/5m_vs_6m"],
     "combat-hard": [
         f"immac combat/{name}"
         for name in ("2c_vs_64zg", "MMM2", "3s5z_vs_3s6z", "6h_vs_8z", "corridor")
