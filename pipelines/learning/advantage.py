@@ -38,8 +38,9 @@ def advantages(
     target = lambda_returns(train.reward_scale * reward, next_value, train.gamma * has_value, trace)
     advantage = target - value[:, :-1]
     if pg.normalise:
+        acting = acting_mask(episodes)[:, :-1]
         for own in slots:
-            acted = acting_mask(episodes)[:, :-1] & own
+            acted = acting & own
             centred = advantage - masked_mean(advantage, acted)
             scaled = centred / (masked_mean(centred.square(), acted).sqrt() + 1e-8)
             advantage = scaled.where(own, advantage)

@@ -12,6 +12,7 @@ from commrl.core import keys
 from commrl.core.devices import require_room
 from commrl.core.keys import Key
 from commrl.envs import TaskEnv
+from commrl.pipelines.learning.episodes import from_state
 
 Episode = dict[Key, Tensor]  # each [steps + 1, ...]
 
@@ -57,8 +58,9 @@ class EpisodeBuffer(ReplayBuffer):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.empty()
-        if padded := state.get("episodes"):  # as release 0.1.0 stored them
-            self.extend(TensorDict(padded, padded[keys.VALID].shape[:2], device=self._device))
+        padded = from_state(state.get("episodes", {}))  # as release 0.1.0 stored them
+        if padded is not None:
+            self.extend(padded.to(self._device))
         elif state.get("lengths"):
             self._add({k: v.to(self._device) for k, v in state["steps"].items()}, state["lengths"])
         self.writer.load_state_dict(state["writer"])

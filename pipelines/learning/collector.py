@@ -107,9 +107,9 @@ def _play(
 def _stepped(env: Any, now: TensorDictBase, action: Tensor, mask: Tensor | None) -> TensorDictBase:
     if isinstance(env, TaskEnv):  # and not one under TorchRL's transforms
         return env.advance(action, mask)
-    return env.step(now.update({keys.ACTION: action} | ({} if mask is None else {"_step": mask})))[
-        "next"
-    ]
+    if mask is not None:
+        now.set("_step", mask)
+    return env.step(now.set(keys.ACTION, action))["next"]
 
 
 def _stacked(steps: list[dict[Key, Any]]) -> dict[Key, Any]:
