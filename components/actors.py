@@ -20,17 +20,18 @@ class EpsilonGreedy(Part):
     """The best action or, with chance ε, any legal one. ε falls over a `share` of the schedule."""
 
     replayed = True
+    epsilon: Tensor  # so that a compiled step sees it change
 
     def __init__(
         self, start: float = 1.0, end: float = 0.05, share: float = 0.2, parts: int | None = None
     ) -> None:
         super().__init__([keys.ACTION_VALUE, keys.ACTION_MASK], [keys.ACTION])
-        self.start, self.end, self.share = start, end, share
-        self.epsilon, self.parts = start, parts
+        self.start, self.end, self.share, self.parts = start, end, share, parts
+        self.register_buffer("epsilon", torch.tensor(float(start)), persistent=False)
 
     def set_progress(self, progress: float) -> None:
         fallen = 1.0 if progress >= self.share else progress / self.share
-        self.epsilon = self.start + fallen * (self.end - self.start)
+        self.epsilon.fill_(self.start + fallen * (self.end - self.start))
 
     def compute(self, action_value: Tensor, legal: Tensor) -> Tensor:
         if _exploring():

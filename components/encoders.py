@@ -7,6 +7,7 @@ from torch import Tensor
 
 from commrl.components.layers import AgentLinear, ImageFeatures, ObservationLinear, tanh, uniform
 from commrl.components.part import Chain, Part
+from commrl.components.products import kept_sum
 from commrl.core import keys
 from commrl.core.compact import Observation
 from commrl.core.keys import Key
@@ -14,7 +15,7 @@ from commrl.core.keys import Key
 # What the observation adds to a cell's gates. As a key of its own, it is computed for all time
 # steps at once, outside the recurrent loop.
 DRIVE = (keys.AGENTS, "drive")
-HEARD_DRIVE = (keys.AGENTS, "heard_drive")
+HEARD = (keys.AGENTS, "heard_drive")  # and what the inbox adds
 
 
 class ObservationEncoder(Part):
@@ -63,18 +64,18 @@ class Projection(Part):
 
 
 class Hearing(Part):
-    """Add the inbox to the drive.
+    """What the inbox adds to the drive.
 
     Placed before the receiver it hears the last step's inbox, and after it this step's.
     """
 
     def __init__(self, inbox: int, drive: int, agents: int | None = None) -> None:
-        super().__init__([DRIVE, keys.INBOX], [HEARD_DRIVE], {keys.INBOX: inbox})
+        super().__init__([keys.INBOX], [HEARD], {keys.INBOX: inbox})
         self.layer = AgentLinear(inbox, drive, agents, bias=False)
-        self.per_agent = agents is None
+        self.layer.keep, self.per_agent = False, agents is None
 
-    def compute(self, drive: Tensor, inbox: Tensor) -> Tensor:
-        return drive + self.layer(inbox)
+    def compute(self, inbox: Tensor) -> Tensor:
+        return self.layer(inbox)
 
 
 class Cell(Part):
@@ -83,10 +84,12 @@ class Cell(Part):
     gates: ClassVar[int]
     state: ClassVar[tuple[Key, ...]]
 
-    def __init__(self, width: int, agents: int | None = None) -> None:
-        super().__init__([DRIVE, *self.state], self.state, dict.fromkeys(self.state, width))
+    def __init__(self, width: int, agents: int | None = None, hears: bool = False) -> None:
+        reads = [DRIVE, *self.state, *[HEARD] * hears]
+        super().__init__(reads, self.state, dict.fromkeys(self.state, width))
         self.width, self.per_agent = width, agents is None
         self.recur = AgentLinear(width, self.gates * width, agents, bias=False)
+        self.recur.keep = False
 
 
 class GRUCell(Cell):
@@ -94,12 +97,14 @@ class GRUCell(Cell):
 
     gates, state = 3, (keys.HIDDEN,)
 
-    def compute(self, drive: Tensor, hidden: Tensor) -> Tensor:
+    def compute(self, drive: Tensor, hidden: Tensor, *heard: Tensor) -> Tensor:
         sizes = [2 * self.width, self.width]
-        gates, candidate = drive.split_with_sizes(sizes, -1)
+        gates, candidate = sum(heard, drive).split_with_sizes(sizes, -1)
         recalled_gates, recalled = self.recur(hidden).split_with_sizes(sizes, -1)
-        reset, keep = (gates + recalled_gates).sigmoid_().chunk(2, -1)
-        return torch.lerp(tanh(candidate.addcmul(reset, recalled)), hidden, keep)
+        reset, keep = kept_sum(gates + recalled_gates).sigmoid_().chunk(2, -1)
+        return torch.lerp(
+            tanh(kept_sum(candidate).addcmul(reset, kept_sum(recalled))), hidden, keep
+        )
 
 
 class LSTMCell(Cell):
@@ -107,8 +112,10 @@ class LSTMCell(Cell):
 
     gates, state = 4, (keys.HIDDEN, keys.CELL)
 
-    def compute(self, drive: Tensor, hidden: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
-        admit, keep, candidate, show = (drive + self.recur(hidden)).chunk(4, -1)
+    def compute(
+        self, drive: Tensor, hidden: Tensor, cell: Tensor, *heard: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        admit, keep, candidate, show = kept_sum(sum(heard, drive + self.recur(hidden))).chunk(4, -1)
         cell = (keep.sigmoid() * cell).addcmul_(admit.sigmoid(), tanh(candidate))
         return show.sigmoid() * tanh(cell), cell
 
@@ -121,7 +128,7 @@ class Memory(Chain):
     ) -> None:
         if hears:
             hearing = Hearing(hears, cell.gates * width, agents)
-            super().__init__(hearing, cell(width, agents).remap({DRIVE: HEARD_DRIVE}))
+            super().__init__(hearing, cell(width, agents, hears=True))
         else:
             super().__init__(cell(width, agents))
 

@@ -1,6 +1,7 @@
 """Plain layers under the parts. `agents=N` gives each agent weights of its own."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -8,9 +9,10 @@ from torch.nn import functional
 
 from commrl.components.products import affine
 from commrl.core import compact
+from commrl.core.fusing import kept
 
 # Up to this size, a dense product beats looking rows up.
-_DENSE_UP_TO = 64
+DENSE_UP_TO = 64
 
 
 def tanh(x: Tensor) -> Tensor:
@@ -25,6 +27,8 @@ def uniform(bound: float, *shape: int) -> nn.Parameter:
 
 class AgentLinear(nn.Module):
     """[*B, N, inputs] -> [*B, N, outputs]. Parameters start uniform in ±gain / √inputs."""
+
+    keep = True  # false where the result only joins a sum that a fused step keeps
 
     def __init__(
         self,
@@ -44,12 +48,12 @@ class AgentLinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.agents is not None:
-            return self._biased(torch.einsum("...ni,nio->...no", x, self.weight))
+            return self._biased(kept(torch.einsum("...ni,nio->...no", x, self.weight)))
         if x.stride(-2) == 0:
             # All agents hold the same row, as with a broadcast inbox: one product serves them.
-            one = affine(x[..., :1, :].contiguous(), self.weight, self.bias)
+            one = affine(x[..., :1, :].contiguous(), self.weight, self.bias, self.keep)
             return one.expand(*x.shape[:-1], -1)
-        return affine(x, self.weight, self.bias)
+        return affine(x, self.weight, self.bias, self.keep)
 
     def _biased(self, y: Tensor) -> Tensor:
         bias = self.bias
@@ -60,24 +64,50 @@ class ObservationLinear(AgentLinear):
     """An `AgentLinear` that gives one result for an observation's dense and compact forms."""
 
     def forward(self, x: compact.Observation) -> Tensor:
-        if isinstance(x, Tensor) or self.inputs <= _DENSE_UP_TO:
+        if isinstance(x, Tensor) or self.inputs <= DENSE_UP_TO:
             return super().forward(compact.dense(x, self.inputs))
         index, value = x[compact.INDEX], x[compact.VALUE]
         if self.agents is not None:
             agent = torch.arange(self.agents, dtype=index.dtype, device=index.device)
             index = index + self.inputs * agent[:, None]
-        shape, offsets = index.shape[:-1], None
-        index, value = index.flatten(0, -2), value.flatten(0, -2)
-        if index.is_cpu and torch.is_grad_enabled() and self.weight.requires_grad:
-            # Most entries are zero, and the backward pass would sort them all.
-            used = value != 0
-            offsets = functional.pad(used.sum(1).cumsum(0), [1, -1]).to(index.dtype)
-            chosen = used.flatten().nonzero().squeeze(1)
-            index, value = index.take(chosen), value.take(chosen)
-        rows = functional.embedding_bag(
-            index, self.weight.flatten(0, -2), offsets, per_sample_weights=value, mode="sum"
+        table, entries = self.weight.flatten(0, -2), (index.flatten(0, -2), value.flatten(0, -2))
+        learns = index.is_cpu and torch.is_grad_enabled() and table.requires_grad
+        rows = (_LookUp.apply if learns else _look_up)(table, *entries)
+        if self.agents is None and self.bias is not None:  # in place, as it may be very large
+            return rows.add_(self.bias).unflatten(0, index.shape[:-1])
+        return self._biased(rows.unflatten(0, index.shape[:-1]))
+
+
+def _look_up(table: Tensor, index: Tensor, value: Tensor, offsets: Tensor | None = None) -> Tensor:
+    # A CPU's fastest kernel is only for tables without a gradient.
+    return functional.embedding_bag(
+        index,
+        table.detach() if index.is_cpu else table,
+        offsets,
+        per_sample_weights=value,
+        mode="sum",
+    )
+
+
+class _LookUp(torch.autograd.Function):
+    """The table's gradient is itself a look-up, several times faster than torch's own way."""
+
+    @staticmethod
+    def forward(ctx: Any, table: Tensor, index: Tensor, value: Tensor) -> Tensor:
+        ctx.given = len(table), index, value
+        return _look_up(table, index, value)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        size, index, value = ctx.given
+        used = value.flatten().nonzero().squeeze(1)
+        entries, order = index.take(used).sort(stable=True)
+        starts, used = torch.searchsorted(entries, torch.arange(size)), used[order]
+        return (
+            _look_up(grad.contiguous(), used // index.shape[1], value.take(used), starts),
+            None,
+            None,
         )
-        return self._biased(rows.unflatten(0, shape))
 
 
 class ImageFeatures(nn.Module):

@@ -1,59 +1,135 @@
 """The matrix product under every shared layer.
 
 torch sends float32 products to MKL, which leaves AVX-512 unused on AMD processors. oneDNN, which
-torch also ships, is then about twice as fast on large products.
+torch also ships, is then twice as fast. But it costs 10 µs more a call and builds a kernel for each
+shape, so it gets only large products, with their rows rounded to one of a few counts.
 """
 
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-_ONEDNN = (
-    torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
-)
-# Below this many multiplications in a block, oneDNN's cost per call outweighs its gain.
-_LARGE = 12_000_000
-# oneDNN compiles a kernel for each shape, and batches ever change in size. So it gets whole blocks.
-_BLOCK = 1024
+from commrl.core.fusing import kept
+
+LARGE = 1_500_000  # multiplications, from which oneDNN repays its call
+_APART = 8 * LARGE  # and from which it also repays a backward pass in Python
+_WIDE = 32  # narrower layers, such as heads, gain nothing from bfloat16
+
+_PRODUCTS: Any = getattr(torch.backends.mkldnn, "matmul")  # noqa: B009
+_fused_type: ContextVar[torch.dtype | None] = ContextVar("fused_type", default=None)
 
 
-def affine(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """x [..., inputs] @ weight [inputs, outputs] + bias."""
-    large = _BLOCK * weight.numel() >= _LARGE and x.numel() >= _BLOCK * len(weight)
-    if large and _ONEDNN and x.is_cpu and x.dtype == torch.float32:
-        return _OneDNNAffine.apply(x.flatten(0, -2), weight, bias).unflatten(0, x.shape[:-1])
+def affine(x: Tensor, weight: Tensor, bias: Tensor | None, keep: bool = True) -> Tensor:
+    """x [..., inputs] @ weight [inputs, outputs] + bias. A fused step may `keep` the product."""
+    if (dtype := _fused_type.get()) is not None:
+        if weight.shape[1] == 1:  # it then fuses with its neighbours
+            product = (x * weight[:, 0]).sum(-1, keepdim=True)
+        else:
+            dtype = dtype if min(weight.shape) >= _WIDE else x.dtype
+            product = functional.linear(x.to(dtype).contiguous(), weight.to(dtype).T)
+            product = (kept(product) if keep else product).to(x.dtype)
+        return product if bias is None else product + bias
+    size = x.numel() * weight.shape[1]  # symbolic while a policy is exported
+    if type(size) is int and size >= _APART and x.is_cpu and _has_onednn():
+        return _Rounded.apply(x.flatten(0, -2), weight, bias).unflatten(0, x.shape[:-1])
     return functional.linear(x, weight.T, bias)
 
 
-def _product(left: Tensor, right: Tensor, bias: Tensor | None, rows: int) -> Tensor:
-    if rows < _BLOCK:
-        return functional.linear(left, right.T, bias)
-    return torch.ops.mkldnn._linear_pointwise(left, right.T, bias, "none", [], "")
+def kept_sum(x: Tensor) -> Tensor:
+    """`kept`, for a sum of products that are not kept themselves."""
+    return x if (dtype := _fused_type.get()) is None else kept(x.to(dtype)).to(x.dtype)
 
 
-def _by_blocks(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    result = x.new_empty(len(x), weight.shape[1])
-    for block, out in zip(x.split(_BLOCK), result.split(_BLOCK), strict=True):
-        out.copy_(_product(block, weight, bias, len(block)))
+@contextmanager
+def for_fusing(dtype: torch.dtype) -> Iterator[None]:
+    """Products as a compiled step wants them: plain, and in `dtype` if the layer is wide."""
+    token = _fused_type.set(dtype)
+    try:
+        yield
+    finally:
+        _fused_type.reset(token)
+
+
+def grain(count: int) -> int:
+    """The multiple to round `count` to, which leaves eight counts for each doubling."""
+    return 1 << max(2, count.bit_length() - 4)
+
+
+def has_bfloat16() -> bool:
+    return any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))
+
+
+class OneDNN:
+    """Inside, float32 products go to oneDNN if `wanted` and if it is the faster.
+
+    torch does that when bfloat16 is allowed for them, which oneDNN makes use of only with AMX.
+    """
+
+    def __init__(self, wanted: bool = True) -> None:
+        self._wanted = wanted and _has_onednn()
+
+    def __enter__(self) -> None:
+        if self._wanted:
+            self._before = _allow("bf16")
+
+    def __exit__(self, *error: Any) -> None:
+        if self._wanted:
+            _allow(self._before)
+
+
+def _allow(precision: str) -> str:
+    before, _PRODUCTS.fp32_precision = _PRODUCTS.fp32_precision, precision
+    return before
+
+
+@functools.cache
+def _has_onednn() -> bool:
+    if not torch.cpu.get_capabilities().get("avx512_bf16"):
+        return False
+    fine, before = torch.full((64, 64), 1 + 2**-12), _allow("bf16")
+    keeps_float32 = torch.equal(fine @ torch.eye(64), fine)
+    _allow(before)
+    return keeps_float32
+
+
+def _by_rows(x: Tensor, weight: Tensor) -> Tensor:
+    result, most = x.new_empty(len(x), weight.shape[1]), _most(x)
+    with OneDNN():
+        torch.mm(x[:most], weight, out=result[:most])
+    torch.mm(x[most:], weight, out=result[most:])
     return result
 
 
-class _OneDNNAffine(torch.autograd.Function):
+def _most(x: Tensor) -> int:
+    return len(x) - len(x) % grain(len(x))
+
+
+class _Rounded(torch.autograd.Function):
+    """Most rows go to oneDNN, and the odd ones to MKL."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return _by_blocks(x, weight, bias)
+        product = _by_rows(x, weight)
+        return product if bias is None else product.add_(bias)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
         (x, weight), (for_x, for_weight, for_bias) = ctx.saved_tensors, ctx.needs_input_grad
-        grad = grad.contiguous()
-        blocks = zip(x.split(_BLOCK), grad.split(_BLOCK), strict=True)
+        grad, most, of_weight = grad.contiguous(), _most(x), None
+        if for_weight:
+            with OneDNN():
+                of_weight = x[:most].T @ grad[:most]
+            of_weight.addmm_(x[most:].T, grad[most:])
         return (
-            _by_blocks(grad, weight.T) if for_x else None,
-            sum(_product(a.T, b, None, len(a)) for a, b in blocks) if for_weight else None,
+            _by_rows(grad, weight.T) if for_x else None,
+            of_weight,
             grad.sum(0) if for_bias else None,
         )

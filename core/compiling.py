@@ -8,7 +8,9 @@ import functools
 import hashlib
 import inspect
 import logging
+import os
 import platform
+import shutil
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -22,14 +24,49 @@ from torch import Tensor
 
 logger = logging.getLogger(__name__)
 Function = Callable[..., Sequence[Tensor]]
+Axes = Sequence[str | None]  # for each tensor, the name of its first size if that varies
 _loaded: dict[Path, Function | None] = {}
+
+_OPTIONS = {
+    "cpp.threads": 1,  # a call is too brief to share among threads
+    "compile_threads": 1,
+    "assert_indirect_indexing": False,
+    "fallback_random": True,  # draws come from torch's generator, which a checkpoint saves
+}
+_SOONER = {"aot_inductor.enable_line_tables": False}
+
+
+def has_compiler() -> bool:
+    return any(map(shutil.which, [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "cl"]))
+
+
+def compiled(
+    name: str, identity: Any, make: Callable[[], Function], tensors: Sequence[Tensor], axes: Axes
+) -> Function | None:
+    """The function that `make` returns, compiled; None if the machine cannot do that.
+
+    It takes contiguous tensors like `tensors`, whose varying sizes are at least 2.
+    `identity` must differ wherever the function does: it names the file on disk.
+    """
+    device = tensors[0].device
+    shapes = [(x.dtype, x.shape[axis is not None :]) for x, axis in zip(tensors, axes, strict=True)]
+    if device.type == "cuda":
+        chip: Any = torch.cuda.get_device_capability(device), device.index
+    else:
+        chip = sorted(torch.cpu.get_capabilities().items())
+    facts = (identity, shapes, axes, _OPTIONS, chip, platform.platform(), torch.__version__)
+    digest = hashlib.sha256(repr(facts).encode()).hexdigest()[:24]
+    path = user_cache_path("commrl") / f"{name}-{digest}.pt2"
+    if path not in _loaded:
+        _loaded[path] = _load(path, lambda: _build(path, make, tensors, axes))
+    return _loaded[path]
 
 
 class Compiled:
     """`function(*tensors, fixed=fixed)`, compiled at its first call if the machine can.
 
-    The first `batched` tensors may change in their first size, which is at least 2. All must be
-    contiguous. `modules` holds all the code that it runs: a change there compiles it anew.
+    The first `batched` tensors may change in their first size. `modules` holds all the code that it
+    runs: a change there compiles it anew.
     """
 
     def __init__(
@@ -46,58 +83,52 @@ class Compiled:
 
     def __call__(self, *tensors: Tensor) -> Sequence[Tensor]:
         if self._chosen is None:
-            if (path := self._path(tensors)) not in _loaded:
-                _loaded[path] = self._load(path, tensors)
-            self._chosen = _loaded[path] or self._eager
+            eager = self._eager
+            identity = eager.keywords, list(map(_source, self._modules))
+            axes = ["batch" if i < self._batched else None for i in range(len(tensors))]
+            fast = compiled(eager.func.__name__, identity, lambda: eager, tensors, axes)
+            self._chosen = fast or eager
         return self._chosen(*tensors)
 
-    def _path(self, tensors: Sequence[Tensor]) -> Path:
-        function, device = self._eager.func, tensors[0].device
-        shapes = [(x.dtype, x.shape[i < self._batched :]) for i, x in enumerate(tensors)]
-        if device.type == "cuda":
-            chip: Any = torch.cuda.get_device_capability(device), device.index
-        else:
-            chip = sorted(torch.cpu.get_capabilities().items())
-        facts = (self._eager.keywords, shapes, chip, platform.platform(), torch.__version__)
-        digest = hashlib.sha256(repr((facts, list(map(_source, self._modules)))).encode())
-        return user_cache_path("commrl") / f"{function.__name__}-{digest.hexdigest()[:24]}.pt2"
 
-    def _load(self, path: Path, tensors: Sequence[Tensor]) -> Function | None:
-        try:
-            if not path.exists():
-                path.parent.mkdir(parents=True, exist_ok=True)
-                with FileLock(path.with_suffix(".lock")):
-                    if not path.exists():
-                        self._build(path, tensors)
-            # The public loader first spends 2 s on trial compilations to name the processor.
-            loader = torch._C._aoti.AOTIModelPackageLoader(str(path), "model", False, 1, -1)
-        except (RuntimeError, OSError) as error:
-            _say_once(f"Running uncompiled, which is slower: {str(error).strip().splitlines()[0]}")
-            return None
-        return lambda *given: loader.boxed_run(list(given))
+def _load(path: Path, build: Callable[[], None]) -> Function | None:
+    try:
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(path.with_suffix(".lock")):
+                if not path.exists():
+                    build()
+        # The public loader first spends 2 s on trial compilations to name the processor.
+        loader = torch._C._aoti.AOTIModelPackageLoader(str(path), "model", False, 1, -1)
+    except (RuntimeError, OSError) as error:
+        say_once(f"Running uncompiled, which is slower: {str(error).strip().splitlines()[0]}")
+        return None
+    return lambda *given: loader.boxed_run(list(given))
 
-    def _build(self, path: Path, tensors: Sequence[Tensor]) -> None:
-        from torch._inductor.cpp_builder import get_cpp_compiler
 
-        get_cpp_compiler()  # it raises at once, where compiling would only after tracing
-        _say_once(f"Compiling, once for this task and machine, into {path.parent}")
-        eager, batch = self._eager, torch.export.Dim("batch", min=2)
+def _build(path: Path, make: Callable[[], Function], tensors: Sequence[Tensor], axes: Axes) -> None:
+    from torch._inductor.cpp_builder import get_cpp_compiler
+
+    get_cpp_compiler()  # it raises at once, where compiling would only after tracing
+    say_once(f"Compiling, once for these settings and this machine, into {path.parent}")
+    sizes = {axis: torch.export.Dim(axis, min=2) for axis in axes if axis}
+    varying = tuple({0: sizes[axis]} if axis else None for axis in axes)
+    partial = path.with_suffix(".partial.pt2")
+    quiet = warnings.catch_warnings(action="ignore")
+    # A run must draw the same numbers whether or not it had to compile.
+    with quiet, torch.inference_mode(False), torch.random.fork_rng([]):
+        function = make()
 
         class Module(torch.nn.Module):
             def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-                return tuple(eager(*tensors))
+                return tuple(function(*tensors))
 
-        varying = tuple({0: batch} if i < self._batched else None for i in range(len(tensors)))
-        # A call is too brief to share among threads.
-        options = {"cpp.threads": 1, "compile_threads": 1, "assert_indirect_indexing": False}
-        partial = path.with_suffix(".partial.pt2")
-        with warnings.catch_warnings(action="ignore"), torch.inference_mode(False):
-            copies = tuple(tensor.clone() for tensor in tensors)
-            program = torch.export.export(Module(), copies, dynamic_shapes=(varying,))
-            torch._inductor.aoti_compile_and_package(
-                program, package_path=str(partial), inductor_configs=options
-            )
-        partial.replace(path)
+        copies = tuple(tensor.detach().clone() for tensor in tensors)
+        program = torch.export.export(Module(), copies, dynamic_shapes=(varying,))
+        torch._inductor.aoti_compile_and_package(
+            program, package_path=str(partial), inductor_configs=_OPTIONS | _SOONER
+        )
+    partial.replace(path)
 
 
 @functools.cache
@@ -106,5 +137,5 @@ def _source(module: ModuleType) -> str:
 
 
 @functools.cache
-def _say_once(text: str) -> None:
+def say_once(text: str) -> None:
     logger.warning(text)

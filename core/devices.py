@@ -11,8 +11,7 @@ import torch
 
 from commrl.core.errors import InputError
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
-_KEPT_BYTES = 512 << 20
+_M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_MAX = 1, -1, -4  # from glibc's malloc.h
 
 
 def find_device(name: str | torch.device) -> torch.device:
@@ -66,5 +65,7 @@ def tune_memory_use() -> None:
     """Suit the process to training, whose tensors are short-lived and ever change in size."""
     # By default glibc hands each update's memory back to the system, only to fault it in again.
     if platform.libc_ver()[0] == "glibc":
-        for option in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
-            ctypes.CDLL(None).mallopt(option, _KEPT_BYTES)
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_TRIM_THRESHOLD, -1)
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_MXFAST, 0)  # its bins of small blocks would be emptied again for every tensor

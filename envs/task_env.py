@@ -14,6 +14,7 @@ from commrl.core import choices, keys
 from commrl.core import compact as compact_form
 from commrl.core.devices import require_room
 from commrl.core.errors import InputError
+from commrl.core.keys import Key
 from commrl.envs.tasks.base import Task, WindowTask, World
 
 
@@ -92,7 +93,7 @@ class TaskEnv(EnvBase):
             self._adopt(self._started(self.batch_size[0], self.world), mask)
         else:
             self._adopt_rows(self._started(len(rows), self.world), rows)
-        return self._outputs({})
+        return self.shown()
 
     def maybe_reset(self, tensordict: TensorDictBase) -> TensorDictBase:
         # TorchRL's own would merge old and new, which takes longer than a step.
@@ -104,6 +105,10 @@ class TaskEnv(EnvBase):
 
     def advance(self, action: Tensor, mask: Tensor | None = None) -> TensorDictBase:
         """What `step` puts under "next", without TorchRL's bookkeeping or its waits for a GPU."""
+        return self._nested(self.advance_flat(action, mask))
+
+    def advance_flat(self, action: Tensor, mask: Tensor | None = None) -> dict[Key, Any]:
+        """The same as a plain dictionary. A tensordict takes as long to make as a small step."""
         self._check(action)
         noise = self.task.draw(len(action), self._generator)
         self.task.only(mask)
@@ -117,7 +122,7 @@ class TaskEnv(EnvBase):
             changes, reward = self.task.step(world, action.index_select(0, rows), noise)
             self._adopt_rows(changes | {"step": world["step"] + 1}, rows)
             reward = reward.new_zeros(action.shape).index_copy_(0, rows, reward)
-        return self._outputs({"reward": reward.unsqueeze(-1)})
+        return self._flat() | {keys.REWARD: reward.unsqueeze(-1)}
 
     def _rows(self, mask: Tensor | None) -> Tensor | None:
         """The chosen environments, if it pays to leave the others out."""
@@ -148,9 +153,18 @@ class TaskEnv(EnvBase):
             }
         self.world = self.world | changes
 
-    def _outputs(self, extra: dict[str, Tensor]) -> TensorDictBase:
+    def shown(self) -> TensorDictBase:
+        """What every environment shows now."""
+        return self._nested(self._flat())
+
+    def _nested(self, flat: dict[Key, Any]) -> TensorDictBase:
+        agents = {key[1]: flat.pop(key) for key in list(flat) if key[0] == keys.AGENTS}
+        flat[keys.AGENTS] = TensorDict(agents, [*self.batch_size, self.n_agents], self.device)
+        return TensorDict(flat, self.batch_size, self.device)
+
+    def _flat(self) -> dict[Key, Any]:
         # TorchRL writes into what it is given, so no output may share memory with the world.
-        world, task, device = self.world, self.task, self.device
+        world, task = self.world, self.task
         shape = (*self.batch_size, self.n_agents)
         terminated = world["terminated"].unsqueeze(-1).clone()
         done = terminated | (world["step"] >= self.horizon).unsqueeze(-1)
@@ -162,36 +176,31 @@ class TaskEnv(EnvBase):
             observation = TensorDict({compact_form.INDEX: index, compact_form.VALUE: value}, shape)
         else:
             observation = task.observe(world)
-        agents = {
-            keys.OBSERVATION[1]: observation,
-            keys.ACTION_MASK[1]: task.legal(world),
-            keys.ALIVE[1]: alive.unsqueeze(-1),
-            keys.IS_INIT[1]: born.unsqueeze(-1),
-            keys.AGENT_TERMINATED[1]: left.unsqueeze(-1),
-            keys.TEAM[1]: task.teams.repeat(shape[0], 1),
-        }
-        if self._positions:
-            agents[keys.POSITION[1]] = task.positions(world)
-        root = {
-            keys.AGENTS: TensorDict(agents | extra, shape, device=device),
+        flat: dict[Key, Any] = {
+            keys.OBSERVATION: observation,
+            keys.ACTION_MASK: task.legal(world),
+            keys.ALIVE: alive.unsqueeze(-1),
+            keys.IS_INIT: born.unsqueeze(-1),
+            keys.AGENT_TERMINATED: left.unsqueeze(-1),
+            keys.TEAM: task.teams.expand(shape).clone(),
             keys.STATE: task.state(world),
             keys.SUCCESS: world["success"].unsqueeze(-1).clone(),
             keys.DONE: done,
             keys.TERMINATED: terminated,
             keys.TRUNCATED: done ^ terminated,
         }
+        if self._positions:
+            flat[keys.POSITION] = task.positions(world)
         if task.drops:
-            root[keys.DROPPED] = world["dropped"].unsqueeze(-1).clone()
-        if task.stats:
-            root[keys.STATS] = {
-                name: world[name][:, None].to(torch.float, copy=True) for name in task.stats
-            }
-        return TensorDict(root, self.batch_size, device=device)
+            flat[keys.DROPPED] = world["dropped"].unsqueeze(-1).clone()
+        for name in task.stats:
+            flat[keys.STATS, name] = world[name].unsqueeze(-1).to(torch.float, copy=True)
+        return flat
 
     def _make_specs(self) -> None:
         device, batch = self.device, self.batch_size
         shape = (*batch, self.n_agents)
-        sample = self._outputs({})
+        sample = self.shown()
         ends = (keys.DONE, keys.TERMINATED, keys.TRUNCATED)
         self.done_spec = _spec_like(sample.select(*ends))
         # One agent's end is an observation: as a done key, TorchRL would reset on it.

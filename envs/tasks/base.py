@@ -61,6 +61,7 @@ class Task(ABC):
     lends = False  # so costly to start that evaluation borrows training's, between collections
     eval_batch: int | None = 256  # episodes evaluated at once; None: as many as in training
     skips_idle = False  # a step costs enough to repay giving it the running environments alone
+    births = True  # if `lives` is overridden: a life may begin after an episode's first step
     stats: tuple[str, ...] = ()  # world entries that evaluation reports
 
     def __init__(self, options: Any, device: torch.device) -> None:

@@ -121,6 +121,10 @@ class Train(Settings):
     cut_gradients: int | None = setting(
         None, "stop gradients through the memory every this many steps", 1
     )
+    compile: bool | None = setting(None, "compile the policy's step; none: if the run is long")
+    precision: Literal["auto", "float32", "bfloat16"] = setting(
+        "auto", "of a compiled step's products; auto: bfloat16 from a width of 128"
+    )
     schedule_frames: int | None = setting(
         None, "frames that schedules and curricula span; none: the first budget", 1, MAX_FRAMES
     )

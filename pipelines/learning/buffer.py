@@ -14,7 +14,31 @@ from commrl.core.keys import Key
 from commrl.envs import TaskEnv
 from commrl.pipelines.learning.episodes import from_state
 
-Episode = dict[Key, Tensor]  # each [steps + 1, ...]
+Steps = dict[Key, Tensor]  # each [steps, ...]
+
+
+class _Layout:
+    """Steps as rows of bytes, so that sampling copies one tensor an episode and not one a key."""
+
+    def __init__(self, steps: Steps) -> None:
+        widest_first = sorted(steps, key=lambda key: -steps[key].itemsize)
+        self._fields = {key: (steps[key].dtype, steps[key].shape[1:]) for key in widest_first}
+        self._sizes = [dtype.itemsize * shape.numel() for dtype, shape in self._fields.values()]
+        self._sizes.append(-sum(self._sizes) % steps[widest_first[0]].itemsize)
+
+    def rows(self, steps: Steps) -> Tensor:
+        valid = steps[keys.VALID]
+        rows = valid.new_zeros(len(valid), sum(self._sizes), dtype=torch.uint8)
+        for key, field in self.steps(rows).items():
+            field.copy_(steps[key])
+        return rows
+
+    def steps(self, rows: Tensor) -> Steps:
+        columns = zip(self._fields.items(), rows.split(self._sizes, -1), strict=False)
+        return {
+            key: column.view(dtype).view(*rows.shape[:-1], *shape)
+            for (key, (dtype, shape)), column in columns
+        }
 
 
 class EpisodeBuffer(ReplayBuffer):
@@ -30,7 +54,9 @@ class EpisodeBuffer(ReplayBuffer):
         # 64 bytes an agent covers the action, the reward and the policy's stored draws.
         step = env.observation_spec[0].zero().bytes() + 64 * env.n_agents
         require_room("q.buffer", capacity, step * self._steps, env.device)
-        super().__init__(storage=ListStorage(capacity), batch_size=batch_size, collate_fn=_padded)
+        super().__init__(
+            storage=ListStorage(capacity), batch_size=batch_size, collate_fn=self._padded
+        )
 
     def extend(self, episodes: TensorDictBase) -> Any:
         episodes = episodes[-self.storage.max_size :]
@@ -43,16 +69,21 @@ class EpisodeBuffer(ReplayBuffer):
         steps = {k: v.flatten(0, 1).index_select(0, rows) for k, v in episodes.items(True, True)}
         return self._add(steps, lengths.tolist())
 
-    def _add(self, steps: Episode, lengths: list[int]) -> Any:
+    def _add(self, steps: Steps, lengths: list[int]) -> Any:
         """Store episodes that lie end to end. They share memory, and leave in the same order."""
-        pieces = zip(*(value.split(lengths) for value in steps.values()), strict=True)
-        return super().extend([dict(zip(steps, episode, strict=True)) for episode in pieces])
+        if not len(self):
+            self._layout = _Layout(steps)
+        return super().extend(list(self._layout.rows(steps).split(lengths)))
+
+    def _padded(self, episodes: list[Tensor]) -> TensorDictBase:
+        rows = pad_sequence(episodes, batch_first=True)
+        return TensorDict(self._layout.steps(rows), rows.shape[:2], device=rows.device)
 
     def state_dict(self) -> dict[str, Any]:
-        stored: list[Episode] = self.storage[: len(self)] if len(self) else []
+        stored: list[Tensor] = self.storage[: len(self)] if len(self) else []
         return {
-            "steps": {k: torch.cat([e[k] for e in stored]) for k in (stored[0] if stored else ())},
-            "lengths": [len(episode[keys.VALID]) for episode in stored],
+            "steps": self._layout.steps(torch.cat(stored)) if stored else {},
+            "lengths": list(map(len, stored)),
             "writer": self.writer.state_dict(),
         }
 
@@ -64,9 +95,3 @@ class EpisodeBuffer(ReplayBuffer):
         elif state.get("lengths"):
             self._add({k: v.to(self._device) for k, v in state["steps"].items()}, state["lengths"])
         self.writer.load_state_dict(state["writer"])
-
-
-def _padded(episodes: list[Episode]) -> TensorDictBase:
-    batch = {key: pad_sequence([e[key] for e in episodes], batch_first=True) for key in episodes[0]}
-    valid = batch[keys.VALID]
-    return TensorDict(batch, valid.shape[:2], device=valid.device)

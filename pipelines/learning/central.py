@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torchrl.modules import QMixer
 
 from commrl.components.layers import AgentLinear
+from commrl.components.products import affine
 from commrl.core import keys
 from commrl.envs import TaskEnv
 from commrl.pipelines.config import Config
@@ -29,7 +30,16 @@ class ScaledQMixer(QMixer):
             self.hyper_w_final.bias.add_(width**-0.5)
 
     def mix(self, chosen_action_value: Tensor, state: Tensor) -> Tensor:
-        return super().mix(chosen_action_value, state / self.state_bound)
+        """`QMixer.mix`, with one product for all that reads the state, and none of single rows."""
+        layers = (self.hyper_w_1, self.hyper_b_1, self.hyper_w_final, self.V[0])
+        weight, bias = (
+            torch.cat([getattr(x, name) for x in layers]) for name in ("weight", "bias")
+        )
+        made = affine(state / self.state_bound, weight.T, bias)
+        first, bias, last, own = made.split([layer.out_features for layer in layers], -1)
+        weighed = first.abs().unflatten(-1, (self.n_agents, -1)) * chosen_action_value
+        hidden = nn.functional.elu(weighed.sum(-2) + bias)
+        return (hidden * last.abs()).sum(-1, keepdim=True) + _linear(self.V[2], own.relu())
 
 
 class CentralCritic(nn.Module):
@@ -47,7 +57,7 @@ class CentralCritic(nn.Module):
 
     def forward(self, hidden: Tensor, state: Tensor) -> Tensor:
         """hidden [*B, N, width], state [*B, S] -> [*B, N, 1]."""
-        shared = self.from_state(state / self.state_bound).unsqueeze(-2)
+        shared = _linear(self.from_state, state / self.state_bound).unsqueeze(-2)
         return self.out((shared + self.from_memory(hidden)).relu())
 
 
@@ -56,3 +66,7 @@ def critic_for(config: Config, env: TaskEnv) -> CentralCritic | None:
     if config.pg.critic == "local":
         return None
     return CentralCritic(env, config.model.width).to(env.device)
+
+
+def _linear(layer: nn.Linear, x: Tensor) -> Tensor:
+    return affine(x, layer.weight.T, layer.bias)

@@ -44,16 +44,18 @@ def play(
     max_steps: int | None = None,
     lasting: Lasting | None = None,
     watch: Watcher | None = None,
+    training: bool = False,
 ) -> TensorDictBase:
     """Reset every environment and run each to its end, or for `max_steps`; finished ones idle.
 
     The result is [B, T + 1], where T is the longest episode and `valid` marks the real steps.
     The step after an episode's last holds its final observation, with the policy's draws for it,
     so nothing is stored twice under "next". Episodes that the simulator lost are left out.
+    In `training` the policy may run compiled, and what it does in an idle step means nothing.
     """
     lost = 0
     for _ in range(REPLAYS):
-        episodes = _play(env, policy, explore, max_steps, lasting or Lasting(), watch)
+        episodes = _play(env, policy, explore, max_steps, lasting or Lasting(), watch, training)
         if not env.task.drops:
             return episodes
         kept = ~episodes.pop(keys.DROPPED)[:, -1, 0]
@@ -72,20 +74,23 @@ def _play(
     max_steps: int | None,
     lasting: Lasting,
     watch: Watcher | None,
+    training: bool,
 ) -> TensorDictBase:
     mode = ExplorationType.RANDOM if explore else ExplorationType.DETERMINISTIC
-    seen = [key for key in env.observation_spec.keys(True, True) if key not in OUTCOMES]
+    leaves = env.observation_spec.keys(True, True)
+    whole = [keys.OBSERVATION if key[:2] == keys.OBSERVATION else key for key in leaves]
+    seen = [key for key in dict.fromkeys(whole) if key not in OUTCOMES]
     steps: list[dict[Key, Any]] = []
     acts: list[dict[Key, Any]] = []
     state = {key: rows[: env.batch_size[0]].to(env.device) for key, rows in lasting.state.items()}
     with torch.inference_mode(), set_exploration_type(mode):
         now = env.reset()
-        running = torch.ones_like(now[keys.DONE])
+        needed = running = torch.ones_like(now[keys.DONE])
         while True:
             if watch is not None:
                 watch(env, acts[-1][keys.ACTION] if acts else None)
             before = state
-            chosen, state = policy.act(now, state)
+            chosen, state = policy.act(now, state, needed if training else None)
             for key in policy.graph.lasting:  # idle steps must leave no trace
                 state[key] = state[key].where(running.unsqueeze(-1), before.get(key, 0))
             acts.append(chosen)
@@ -96,7 +101,7 @@ def _play(
             mask = None if count == len(running) else running.squeeze(-1)
             now = _stepped(env, now, chosen[keys.ACTION], mask)
             steps[-1] |= {keys.after(key): now.get(key) for key in OUTCOMES}
-            running = running & ~now[keys.DONE] & (len(steps) != max_steps)
+            needed, running = running, running & ~now[keys.DONE] & (len(steps) != max_steps)
         steps[-1] |= {keys.after(key): torch.zeros_like(now[key]) for key in OUTCOMES}
     lasting.state = {key: state[key] for key in sorted(policy.graph.lasting)}
     episodes = _stacked(steps) | policy.record(_stacked(acts))
@@ -104,9 +109,9 @@ def _play(
     return stacked if running.is_cpu else trimmed(stacked)
 
 
-def _stepped(env: Any, now: TensorDictBase, action: Tensor, mask: Tensor | None) -> TensorDictBase:
+def _stepped(env: Any, now: Any, action: Tensor, mask: Tensor | None) -> Any:
     if isinstance(env, TaskEnv):  # and not one under TorchRL's transforms
-        return env.advance(action, mask)
+        return env.advance_flat(action, mask)
     if mask is not None:
         now.set("_step", mask)
     return env.step(now.set(keys.ACTION, action))["next"]
@@ -139,4 +144,4 @@ class EpisodeCollector(Collector):
         if self.pre_collect_hook is not None:
             self.pre_collect_hook()
         explore = self.exploration_type == ExplorationType.RANDOM
-        return play(self.env, self.policy, explore, self.max_steps, self.lasting)
+        return play(self.env, self.policy, explore, self.max_steps, self.lasting, training=explore)

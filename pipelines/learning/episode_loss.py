@@ -9,6 +9,8 @@ from commrl.core.keys import Key
 from commrl.pipelines.config.sections import Train
 from commrl.pipelines.learning import guesses
 from commrl.pipelines.learning.returns import masked_mean
+from commrl.pipelines.policy.fusion import OnSteps
+from commrl.pipelines.policy.packing import Unrolled
 from commrl.pipelines.policy.policy import Policy, acting_mask
 
 
@@ -21,11 +23,12 @@ class EpisodeLoss(LossModule):
         super().__init__()
         for key in self.needs:
             policy.require(key, type(self).__name__)
-        self.policy, self.returns = policy, train
+        self.policy, self.returns, self.on_steps = policy, train, OnSteps(policy.fusion)
 
     def forward(self, episodes: TensorDictBase) -> TensorDictBase:
         wanted = [*self.needs, keys.AUX_LOSS, keys.STATE_GUESS, keys.OBSERVATION_GUESS]
-        outputs = self.policy.unroll(episodes, wanted, self.returns.cut_gradients)
+        packing = self.policy.packing(episodes)
+        outputs = self.policy.unroll_packed(packing, wanted, self.returns.cut_gradients)
         terms = self.terms(episodes, outputs)
         if keys.AUX_LOSS in outputs:
             terms["loss_aux"] = masked_mean(outputs[keys.AUX_LOSS], acting_mask(episodes))
@@ -37,6 +40,6 @@ class EpisodeLoss(LossModule):
             terms["loss_observations"] = self.returns.guess_observations * error
         return TensorDict(terms)
 
-    def terms(self, episodes: TensorDictBase, outputs: dict[Key, Tensor]) -> dict[str, Tensor]:
+    def terms(self, episodes: TensorDictBase, outputs: Unrolled) -> dict[str, Tensor]:
         """The learner's own losses and diagnostics, from the unrolled `needs`."""
         raise NotImplementedError

@@ -10,6 +10,7 @@ from commrl.pipelines.config.sections import PolicyGradient, Train
 from commrl.pipelines.learning.advantage import advantages
 from commrl.pipelines.learning.reinforce_loss import ReinforceLoss
 from commrl.pipelines.policy import Policy
+from commrl.pipelines.policy.packing import Packing, Unrolled
 
 ADVANTAGE = (keys.AGENTS, "advantage")
 VALUE_TARGET = (keys.AGENTS, "value_target")
@@ -37,11 +38,11 @@ class MAPPOLoss(ReinforceLoss):
     @torch.no_grad()
     def prepare(self, episodes: TensorDictBase) -> TensorDictBase:
         """Add what stays fixed over the epochs. Collect `episodes` after making this loss."""
-        outputs = {key: episodes[key] for key in self._acted}
-        value = self.value(episodes, outputs)
+        packing = Packing(episodes)
+        value = self.value(Unrolled({key: packing[key] for key in self._acted}, packing))
         estimates = advantages(episodes, value, self.returns, self.pg, self.policy.teams)
         advantage, target = (pad(x, [0, 0, 0, 0, 0, 1]) for x in estimates)
-        fixed = {ADVANTAGE: advantage, VALUE_TARGET: target, OLD_LOG_PROB: outputs[keys.LOG_PROB]}
+        fixed = {ADVANTAGE: advantage, VALUE_TARGET: target, OLD_LOG_PROB: episodes[keys.LOG_PROB]}
         return episodes.exclude(*self._acted).update(fixed)
 
     def objective(

@@ -11,7 +11,6 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from commrl.core import choices, keys
-from commrl.core.keys import Key
 from commrl.pipelines.config.sections import Q, Train
 from commrl.pipelines.learning.episode_loss import EpisodeLoss
 from commrl.pipelines.learning.returns import (
@@ -23,6 +22,7 @@ from commrl.pipelines.learning.returns import (
     team_means,
 )
 from commrl.pipelines.policy import Policy
+from commrl.pipelines.policy.packing import Packing, Unrolled
 from commrl.pipelines.policy.teams import for_each_team, team_copies
 
 
@@ -46,11 +46,11 @@ class EpisodeQLoss(EpisodeLoss):
             self.target_policy.load_state_dict(self.policy.state_dict())
             self.target_mixer.load_state_dict(self.mixer.state_dict())
 
-    def terms(self, episodes: TensorDictBase, outputs: dict[Key, Tensor]) -> dict[str, Tensor]:
-        action_value = outputs[keys.ACTION_VALUE]
-        taken = choices.taken(action_value, episodes[keys.ACTION])
-        value = _mix(self.mixer, taken, episodes)[:, :-1]
-        error = value - self.targets(episodes, action_value)
+    def terms(self, episodes: TensorDictBase, outputs: Unrolled) -> dict[str, Tensor]:
+        action_value, packing = outputs.packed[keys.ACTION_VALUE], outputs.packing
+        taken = choices.taken(action_value, packing[keys.ACTION])
+        value = self._mix(self.mixer, taken, packing)[:, :-1]
+        error = value - self.targets(packing, action_value)
         valid = episodes[keys.VALID][:, :-1].expand_as(error)
         return {
             "loss_td": masked_mean(error.square(), valid),
@@ -58,13 +58,13 @@ class EpisodeQLoss(EpisodeLoss):
         }
 
     @torch.no_grad()
-    def targets(self, episodes: TensorDictBase, action_value: Tensor) -> Tensor:
+    def targets(self, packing: Packing, action_value: Tensor) -> Tensor:
         """[B, T, teams]. The heads give illegal actions the lowest value, so none is picked."""
-        settings = self.returns
-        lagged = self.target_policy.unroll(episodes, self.needs)[keys.ACTION_VALUE]
-        parts = choices.parts_of(episodes[keys.ACTION], lagged)
+        settings, episodes = self.returns, packing.episodes
+        lagged = self.target_policy.unroll_packed(packing, self.needs).packed[keys.ACTION_VALUE]
+        parts = choices.parts_of(packing[keys.ACTION], lagged)
         best = choices.best(action_value if self.q.double else lagged, parts)
-        next_value = _mix(self.target_mixer, choices.taken(lagged, best), episodes)[:, 1:]
+        next_value = self._mix(self.target_mixer, choices.taken(lagged, best), packing)[:, 1:]
         has_value, goes_on = continuation(episodes, settings.bootstrap)
         slots = members(episodes, self.policy.teams)
         reward = team_means(rewards(episodes, settings.task_weight), slots).squeeze(-1)
@@ -75,10 +75,11 @@ class EpisodeQLoss(EpisodeLoss):
             settings.td_lambda * goes_on,
         )
 
-
-def _mix(mixer: nn.Module, values: Tensor, episodes: TensorDictBase) -> Tensor:
-    mixers, mixed = team_copies(mixer), []
-    for net, slots in zip(mixers, members(episodes, len(mixers)), strict=True):
-        own = values.where(episodes[keys.ALIVE] & slots, 0)
-        mixed.append(net(own, episodes[keys.STATE].contiguous()) if net.needs_state else net(own))
-    return torch.cat(mixed, -1)
+    def _mix(self, mixer: nn.Module, values: Tensor, packing: Packing) -> Tensor:
+        """From the agents' packed values to the teams', padded."""
+        mixers, mixed = team_copies(mixer), []
+        for net, slots in zip(mixers, members(packing.episodes, len(mixers)), strict=True):
+            own = values.where(packing[keys.ALIVE] & slots, 0)
+            state = [packing[keys.STATE]] if net.needs_state else []
+            mixed.append(self.on_steps(net, own, *state))
+        return packing.pad(torch.cat(mixed, -1))

@@ -9,6 +9,7 @@ from commrl.pipelines.config.sections import PolicyGradient, Train
 from commrl.pipelines.learning.advantage import advantages
 from commrl.pipelines.learning.episode_loss import EpisodeLoss
 from commrl.pipelines.learning.returns import masked_mean
+from commrl.pipelines.policy.packing import Unrolled
 from commrl.pipelines.policy.policy import Policy, acting_mask
 from commrl.pipelines.policy.teams import for_each_team, merged, team_copies
 
@@ -35,12 +36,15 @@ class ReinforceLoss(EpisodeLoss):
         fallen = progress * (1 - self.pg.final_entropy_share)
         self.entropy_weight = self._first_weight * (1 - fallen)
 
-    def value(self, episodes: TensorDictBase, outputs: dict[Key, Tensor]) -> Tensor:
+    def value(self, outputs: Unrolled) -> Tensor:
         """[B, T + 1, N, 1]."""
         if self.critic is None:
             return outputs[keys.VALUE]
-        each = [net(outputs[keys.HIDDEN], episodes[keys.STATE]) for net in team_copies(self.critic)]
-        return outputs[keys.VALUE] + (merged(episodes[keys.TEAM], each) if each[1:] else each[0])
+        packed, packing = outputs.packed, outputs.packing
+        inputs = packed[keys.HIDDEN], packing[keys.STATE]
+        each = [self.on_steps(net, *inputs) for net in team_copies(self.critic)]
+        central = merged(packing[keys.TEAM], each) if each[1:] else each[0]
+        return packing.pad(packed[keys.VALUE] + central)
 
     def objective(
         self, episodes: TensorDictBase, log_prob: Tensor, value: Tensor
@@ -49,8 +53,8 @@ class ReinforceLoss(EpisodeLoss):
         advantage, target = advantages(episodes, value, self.returns, self.pg, self.policy.teams)
         return advantage * log_prob[:, :-1], target
 
-    def terms(self, episodes: TensorDictBase, outputs: dict[Key, Tensor]) -> dict[str, Tensor]:
-        value, acted = self.value(episodes, outputs), acting_mask(episodes)[:, :-1]
+    def terms(self, episodes: TensorDictBase, outputs: Unrolled) -> dict[str, Tensor]:
+        value, acted = self.value(outputs), acting_mask(episodes)[:, :-1]
         objective, target = self.objective(episodes, outputs[keys.LOG_PROB], value)
         error = masked_mean((value[:, :-1] - target).square(), acted)
         entropy = masked_mean(outputs[keys.ENTROPY][:, :-1], acted)

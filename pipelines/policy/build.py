@@ -37,6 +37,7 @@ def senses(config: Config, env: TaskEnv) -> Module:
     last: Module = first
     if model.embedding:
         last = components.Projection(keys.EMBEDDING, DRIVE, model.embedding, drive, agents)
+    last.layer.keep = False
     # Both cells' second gate decides how much of the old state is kept.
     last.layer.bias.data[..., model.width : 2 * model.width] += model.keep_bias
     return Chain(first, last) if model.embedding else first

@@ -5,8 +5,11 @@ form and [steps, N, width] stand on either side, and a plan drops those that it 
 """
 
 import copy
+from collections.abc import Collection
 from dataclasses import replace
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from commrl.core import keys
@@ -22,21 +25,21 @@ def is_living(slot: Key) -> bool:
     return keys.path(slot)[0] == LIVING
 
 
-def living_only(graph: Graph) -> Graph:
-    """The same computation for the living. What it writes for the dead is zeros."""
+def living_only(graph: Graph, dense: Collection[Node] = ()) -> Graph:
+    """The same computation for the living, but for `dense`. It writes zeros for the dead."""
     nodes: list[Node] = []
     present: set[Key] = set()
     for node in graph.nodes:
-        if node.replayed or not getattr(node.module, "per_agent", False):
+        if node.replayed or node in dense or not getattr(node.module, "per_agent", False):
             nodes.append(node)
             continue
         for slot in node.reads:
             if slot not in present:
-                nodes.append(Node(node.module, _gather, (slot, ROWS), (_living(slot),), False))
-        reads, writes = (tuple(map(_living, slots)) for slots in (node.reads, node.writes))
+                nodes.append(Node(node.module, _gather, (slot, ROWS), (living(slot),), False))
+        reads, writes = (tuple(map(living, slots)) for slots in (node.reads, node.writes))
         nodes.append(replace(node, reads=reads, writes=writes))
         for slot in node.writes:
-            needs = (_living(slot), ROWS, graph.alive)
+            needs = (living(slot), ROWS, graph.alive)
             nodes.append(Node(node.module, _spread, needs, (slot,), False))
         present.update(node.reads, node.writes)
     sparse = copy.copy(graph)
@@ -44,16 +47,39 @@ def living_only(graph: Graph) -> Graph:
     return sparse
 
 
-def _living(slot: Key) -> Key:
+def living(slot: Key) -> Key:
     return (LIVING, *keys.path(slot))
 
 
 def _gather(value: Observation, rows: Tensor) -> Observation:
     if isinstance(value, Tensor):
-        return value.flatten(0, 1).index_select(0, rows).unsqueeze(1)
+        return _Gather.apply(value, rows) if value.requires_grad else _rows_of(value, rows)
     return value.apply(lambda leaf: _gather(leaf, rows), batch_size=[len(rows)])
 
 
+def _rows_of(value: Tensor, rows: Tensor) -> Tensor:
+    return value.flatten(0, 1).index_select(0, rows).unsqueeze(1)
+
+
 def _spread(value: Tensor, rows: Tensor, alive: Tensor) -> Tensor:
-    spread = value.new_zeros(alive.numel(), *value.shape[2:]).index_copy_(0, rows, value.squeeze(1))
-    return spread.unflatten(0, alive.shape[:2])
+    return _spread_over(value, rows, *alive.shape[:2])
+
+
+def _spread_over(value: Tensor, rows: Tensor, steps: int, agents: int) -> Tensor:
+    spread = value.new_zeros(steps * agents, *value.shape[2:]).index_copy_(
+        0, rows, value.squeeze(1)
+    )
+    return spread.unflatten(0, (steps, agents))
+
+
+class _Gather(torch.autograd.Function):
+    """No row occurs twice, so the gradient is copied back where torch would add it up."""
+
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, rows: Tensor) -> Tensor:
+        ctx.rows, ctx.shape = rows, value.shape
+        return _rows_of(value, rows)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _spread_over(grad, ctx.rows, *ctx.shape[:2]), None

@@ -14,9 +14,11 @@ from torchrl.envs import EnvBase, TensorDictPrimer
 from commrl.core import keys
 from commrl.core.errors import InputError
 from commrl.core.keys import Key
+from commrl.pipelines.policy.fusion import FusedActing, FusedUnroll, Fusion, can_fuse
 from commrl.pipelines.policy.graph import Graph, Node, run
 from commrl.pipelines.policy.living import living_only
-from commrl.pipelines.policy.unroll import Packing, Unroll
+from commrl.pipelines.policy.packing import Packing, Unrolled
+from commrl.pipelines.policy.unroll import Unroll
 
 # Kept with every collected step, if the chain writes them.
 RECORDED = (
@@ -57,6 +59,8 @@ class Policy(TensorDictModuleBase):
         urgent = [keys.ACTION, *graph.stored, *self._state_keys]
         self._acting = graph.sources(urgent, replay=False, across_steps=False)
         self._kept: list[Key] = []
+        self.fusion: Fusion | None = None  # set, it has training run compiled steps
+        self._fused: dict[Any, Any] = {}
         self.keep(*(key for key in outputs if key in RECORDED or key in graph.stored))
         self._adaptive = [node for node in graph.nodes if hasattr(node.module, "adapt")]
         self._plans: dict[tuple[tuple[Key, ...], bool, bool], Unroll] = {}
@@ -101,8 +105,19 @@ class Policy(TensorDictModuleBase):
             tensordict.set(keys.after(key), values[key].contiguous())
         return tensordict
 
-    def act(self, tensordict: TensorDictBase, state: State) -> tuple[dict[Key, Tensor], State]:
-        """One step with no spare work. Returns the action, with what `record` needs, and state."""
+    def act(
+        self, tensordict: TensorDictBase, state: State, needed: Tensor | None = None
+    ) -> tuple[dict[Key, Tensor], State]:
+        """One step with no spare work. Returns the action, with what `record` needs, and state.
+
+        Training says which environments are `needed` [B, 1], and so gets any compiled step.
+        """
+        if needed is not None and self.fusion and len(needed) > 1:
+            if (name := ("act", *self._held)) not in self._fused:
+                fuses = can_fuse(self._acting)
+                self._fused[name] = fuses and FusedActing(self.graph, self._held, self.fusion)
+            if fused := self._fused[name]:
+                return fused(tensordict, state, needed)
         values = self._step(self._acting, tensordict, state)
         return {key: values[key] for key in self._held}, {k: values[k] for k in self._state_keys}
 
@@ -121,22 +136,41 @@ class Policy(TensorDictModuleBase):
         Keys that no part writes are left out. Padding is never computed, and comes back as zeros.
         What comes back for dead agents means nothing.
         """
+        return dict(self.unroll_packed(Packing(episodes), wanted, cut_gradients))
+
+    def packing(self, episodes: TensorDictBase) -> Packing:
+        """For a loss. It gets any compiled step, and must mask what comes back for padding."""
+        return Packing(episodes, rounded=self.fusion is not None and len(episodes) > 1)
+
+    def unroll_packed(
+        self, packing: Packing, wanted: Sequence[Key], cut_gradients: int | None = None
+    ) -> Unrolled:
         wanted = [key for key in wanted if self.writes(key)]
-        packing = Packing(episodes[keys.VALID])
-        alive = episodes[keys.ALIVE]
-        sparse = alive.is_cpu and packing.pack(alive).float().mean().item() < SPARSE_BELOW
-        values = self._plan(wanted, replay=True, sparse=sparse)(episodes, packing, cut_gradients)
-        return {key: packing.pad(values[key]) for key in wanted}
+        plan = self._fused_plan(wanted) if packing.rounded else None
+        if not plan:
+            alive = packing[keys.ALIVE]
+            sparse = alive.is_cpu and alive.float().mean().item() < SPARSE_BELOW
+            plan = self._plan(wanted, replay=True, sparse=sparse)
+        values = plan(packing, cut_gradients)
+        return Unrolled({key: values[key] for key in wanted}, packing)
+
+    def _fused_plan(self, wanted: list[Key]) -> Any:
+        if (name := tuple(wanted)) not in self._fused:
+            assert self.fusion is not None
+            plan = self._plan(wanted, replay=True)
+            fuses = plan.carried and can_fuse([*plan.before, *plan.loop, *plan.after])
+            self._fused[name] = fuses and FusedUnroll(self.graph, wanted, self.fusion)
+        return self._fused[name]
 
     @torch.no_grad()
     def adapt(self, episodes: TensorDictBase, only: Collection[nn.Module] | None = None) -> None:
         """Update thresholds and running statistics, from these episodes under today's weights."""
-        packing = Packing(episodes[keys.VALID])
-        values = self._adapt_plan()(episodes, packing)
+        packing = Packing(episodes)
+        values = self._adapt_plan()(packing)
         living = packing.pack(acting_mask(episodes)).squeeze(-1)
         if not living.any():
             return
-        calls, real = defaultdict(list), packing.pack(episodes[keys.VALID]).squeeze(-1)
+        calls, real = defaultdict(list), packing[keys.VALID].squeeze(-1)
         for node in self._adaptive:
             if only is None or any(module in only for module in node.module.modules()):
                 rows = real if getattr(node.module, "adapts_to_steps", False) else living

@@ -30,7 +30,8 @@ class ProbingPolicy(Policy):
         with torch.random.fork_rng(devices), torch.inference_mode(False), torch.enable_grad():
             liar.probes = probes
             # Autograd refuses tensors that were made in inference mode.
-            copies = tensordict.clone(), {key: value.clone() for key, value in state.items()}
+            given = {key: tensordict[key] for key in (keys.IS_INIT, *self.graph.inputs.values())}
+            copies = [{key: value.clone() for key, value in x.items()} for x in (given, state)]
             scores = super()._step(self._trial, *copies)[self.head]
             harm = (_regret(scores) * alive.clone())[..., : -liar.count, :].sum()
             gradients = torch.autograd.grad(harm, probes, materialize_grads=True)

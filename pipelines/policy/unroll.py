@@ -4,34 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from tensordict import TensorDictBase
 from torch import Tensor
 
 from commrl.core import keys
 from commrl.core.keys import Key
 from commrl.pipelines.policy.graph import Graph, Node, run
 from commrl.pipelines.policy.living import ROWS, is_living
-
-
-class Packing:
-    """The steps of padded episodes [B, T] in one flat axis, by time and then longest first.
-
-    It holds each episode's real steps and the one after, whose observation is the last.
-    """
-
-    def __init__(self, valid: Tensor) -> None:
-        self.shape = valid.shape[:2]
-        lengths, order = (valid.sum((1, 2)) + 1).sort(descending=True, stable=True)
-        present = torch.arange(self.shape[1], device=valid.device)[:, None] < lengths
-        times, ranks = present.nonzero(as_tuple=True)
-        self.index = (order[ranks], times)
-        self.sizes = [size for size in present.sum(1).tolist() if size]
-
-    def pack(self, padded: Any) -> Any:
-        return padded[self.index]
-
-    def pad(self, packed: Tensor) -> Tensor:
-        return packed.new_zeros(*self.shape, *packed.shape[1:]).index_put_(self.index, packed)
+from commrl.pipelines.policy.packing import Packing
 
 
 class Unroll:
@@ -65,23 +44,18 @@ class Unroll:
         in_loop = {slot for node in self.loop for slot in node.writes} | set(self.carried)
         self.gathered = [slot for slot in later if slot in in_loop]
 
-    def __call__(
-        self, episodes: TensorDictBase, packing: Packing, cut: int | None = None
-    ) -> dict[Key, Any]:
+    def __call__(self, packing: Packing, cut: int | None = None) -> dict[Key, Any]:
         """Packed values by slot. Episodes start from zero state, detached every `cut` steps."""
-        values = {slot: packing.pack(episodes[key]) for slot, key in self.given.items()}
+        values = {slot: packing[key] for slot, key in self.given.items()}
         if self.sparse:
-            alive = packing.pack(episodes[keys.ALIVE])
-            values[ROWS] = alive.flatten().nonzero().squeeze(1)
+            values[ROWS], rows, counts = packing.living
         run(self.before, values)
         if self.carried:
             steps = {s: values[s].split(packing.sizes) for s in self.sliced if not is_living(s)}
             if self.sparse:
-                rows = [step.flatten().nonzero().squeeze(1) for step in alive.split(packing.sizes)]
-                counts = [len(step) for step in rows]
                 steps |= {s: values[s].split(counts) for s in self.sliced if is_living(s)}
-                steps[ROWS] = rows
-            values |= self._loop(steps, packing.pack(episodes[keys.IS_INIT]), packing.sizes, cut)
+                steps[ROWS] = rows.split(counts)
+            values |= self._loop(steps, packing[keys.IS_INIT], packing.sizes, cut)
         run(self.after, values)
         return values
 

@@ -8,6 +8,8 @@ from commrl.core.errors import InputError
 from commrl.pipelines.config import Config
 from commrl.pipelines.run.folder import RunFolder, versions
 
+PLAIN = "uncompiled"
+
 
 class Checkpoints:
     """`objects` have `state_dict` and `load_state_dict`, and are saved under their names."""
@@ -16,7 +18,8 @@ class Checkpoints:
         self._folder, self._objects = folder, objects
         self._interval = config.log.checkpoint_seconds
         self._setup = {"device": config.device, "threads": config.threads} | versions()
-        self._setup |= objects["env"].task.how_run()
+        fusion = objects["policy"].fusion
+        self._setup |= objects["env"].task.how_run() | {"step": fusion.name if fusion else PLAIN}
         self._saved = time.perf_counter()
 
     @property
@@ -33,7 +36,7 @@ class Checkpoints:
         state = self._folder.read_checkpoint()
         for name, item in self._objects.items():
             load(item, state, name)
-        then = state["setup"]
+        then = {"step": PLAIN} | state["setup"]
         return [f"{k} was {then[k]}, now {now}" for k, now in self._setup.items() if then[k] != now]
 
 

@@ -23,6 +23,7 @@ from commrl.pipelines.learning.liar_trainer import LiarTrainer
 from commrl.pipelines.learning.scaling import RewardScaler
 from commrl.pipelines.policy import Parts
 from commrl.pipelines.policy.link import connect, heard_values
+from commrl.pipelines.policy.tuning import fusion_for
 from commrl.pipelines.run import seeding
 from commrl.pipelines.run.checkpoints import Checkpoints
 from commrl.pipelines.run.display import Display
@@ -66,6 +67,7 @@ class Run:
         seeding.seed_globally(seeding.derive(config.seed, seeding.TRAINING_POLICY))
         self.policy = connect(parts(config, self.env), config, self.env).to(self.env.device)
         _require_room_to_learn(config, self.env, heard_values(self.policy, self.env) // 4)
+        self.policy.fusion = fusion_for(self.policy, config, self.env)
         self._resume, self._recipe = resume, recipe
         self._display = Display(config.frames, quiet)
         self._stack = ExitStack()

@@ -68,13 +68,24 @@ class _Entry:
     recipe: Path | None
 
 
-def read_study(path: Path) -> Study:
-    """Read and expand a study file. An error names the file and the key."""
+def read_study(path: Path, size: str | None = None) -> Study:
+    """Read and expand a study file, at one of its sizes. An error names the file and the key."""
     content = read_toml(path)
     try:
-        return _study(content, path.resolve().parent)
+        return _study(_at_size(content, size), path.resolve().parent)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
+
+
+def _at_size(content: dict[str, Any], size: str | None) -> dict[str, Any]:
+    """A size's keys replace the study's, and its settings are added. The first is the default."""
+    sizes = content.pop("sizes", {})
+    if not isinstance(sizes, dict) or not all(isinstance(one, dict) for one in sizes.values()):
+        raise InputError("sizes must hold tables, as in [sizes.quick]")
+    if size is not None and size not in sizes:
+        raise unknown_name("size", size, sizes) if sizes else InputError("it has no [sizes]")
+    chosen: dict[str, Any] = sizes[size] if size else next(iter(sizes.values()), {})
+    return content | chosen | {"settings": _table(content, "settings") | _table(chosen, "settings")}
 
 
 def _study(content: Mapping[str, Any], home: Path) -> Study:

@@ -19,7 +19,7 @@ def test_cells_match_torch_in_values_and_gradients(ours, theirs):
         cell.weight_hh.copy_(memory.recur.weight.T)
         cell.bias_hh.zero_()
     inbox, hidden, second = torch.randn(5, 4), torch.randn(5, 6), torch.randn(5, 6)
-    drive = hearing.compute(cell.bias_ih.detach(), inbox)
+    drive = cell.bias_ih.detach() + hearing.compute(inbox)
     if theirs is nn.GRUCell:
         got, expected = memory.compute(drive, hidden), cell(inbox, hidden)
     else:

@@ -52,7 +52,7 @@ class Fight:
         for field, values in fields.items():
             units[0, Units._fields.index(field)] = torch.tensor(values)
         self.env.world |= self.env.task.world_of(units)
-        self.now = self.env._outputs({})
+        self.now = self.env.shown()
 
     @property
     def units(self):

@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from support import PAIRS, collected
+from support import PAIRS, build, collected
 from tensordict import TensorDict, pad
 from torch import nn
 from torch.testing import assert_close
-from torchrl.modules import VDNMixer
+from torchrl.modules import QMixer, VDNMixer
 from torchrl.objectives.value.functional import td_lambda_return_estimate
 
 from commrl.components import ActionLikelihood, Part
@@ -73,8 +73,9 @@ def q_case(terminated, double=True, bootstrap=True):
 
 
 def targets(loss, batch):
-    values = loss.policy.unroll(batch, [keys.ACTION_VALUE])[keys.ACTION_VALUE]
-    return loss.targets(batch, values).flatten().tolist()
+    packing = loss.policy.packing(batch)
+    values = loss.policy.unroll_packed(packing, [keys.ACTION_VALUE]).packed[keys.ACTION_VALUE]
+    return loss.targets(packing, values).flatten().tolist()
 
 
 @pytest.mark.parametrize(
@@ -336,3 +337,10 @@ def test_every_learner_tells_a_time_limit_from_an_end(learner):
         before = dict(loss(batch))
         batch[keys.OBSERVATION]["value"][:, 20] += 1
         assert (dict(loss(batch)) != before) == matters
+
+
+def test_the_mixer_computes_what_torchrls_does():
+    _, env, _ = build("silent", "blocker")
+    mixer, values = ScaledQMixer(env, 8), torch.randn(7, env.n_agents, 1)
+    state = 27 * torch.rand(7, env.n_agents)
+    assert_close(mixer(values, state), QMixer.mix(mixer, values, state / mixer.state_bound))

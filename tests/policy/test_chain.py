@@ -59,7 +59,7 @@ def test_acting_and_learning_agree(method, settings, task, options, monkeypatch)
     _, env, policy, _ = collected(method, task, settings, options, {"train.envs": 12})
     steps, seen, act = [], {}, policy.act
 
-    def act_and_note(now, state):
+    def act_and_note(now, state, needed):
         # Run the whole chain on the same draws, carrying its state through the tensordict.
         before = torch.get_rng_state()
         whole = policy(now.clone().update(TensorDict(seen, now.shape)))

@@ -1,0 +1,94 @@
+"""Training speed beside the peers. Run it on an idle machine; `taskset -c 0` gives all one core.
+
+python benchmarks/versus.py [ROW ...] [--benchmarl PYTHON] [--jaxmarl COMMAND] [--ic3net COMMAND]
+
+PYTHON is that of an environment with BenchMARL. A COMMAND starts that peer's own trainer, with the
+settings in docs/performance.md, taking turns as `turns.py` describes. JaxMARL's is given a learner
+and a map, and IC3Net's a task. A row whose peer is missing has our figures alone.
+"""
+
+import argparse
+import shlex
+import sys
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import NamedTuple
+
+from turns import race
+
+HERE = Path(__file__).parent
+
+
+class Row(NamedTuple):
+    ours: str  # METHOD TASK NAME=VALUE ...
+    peer: str
+    arguments: str
+
+
+# Episodes are counted so that a collection and a batch hold as many frames as the peer's.
+# Widths give as many weights as its networks have.
+QMIX = "learner=qmix optim.kind=adam optim.lr=0.001 train.envs=80 q.batch=80 q.mixer=48"
+MAPPO = "learner=mappo optim.kind=adam optim.lr=0.002 ppo.epochs=4 ppo.minibatches=4"
+WIDE = "model.width=160 model.embedding=160 model.head=160"
+VMAS = "env.n_agents=3 train.envs=120 optim.kind=adam model.memory=gru model.head=64"
+ADD_RATES = {"easy": 0.3, "medium": 0.2, "hard": 0.05}
+
+ROWS = {
+    "qmix 5m_vs_6m": Row(f"silent combat/5m_vs_6m {QMIX}", "jaxmarl", "qmix 5m_vs_6m"),
+    **{
+        f"mappo {name}": Row(
+            f"silent combat/{name} {MAPPO} {WIDE} train.envs={envs}", "jaxmarl", f"mappo {name}"
+        )
+        for name, envs in [("5m_vs_6m", 640), ("3s5z", 320)]
+    },
+    "mappo navigation": Row(
+        f"silent vmas/navigation {VMAS} learner=mappo ppo.epochs=4", "benchmarl", "mappo"
+    ),
+    "qmix navigation": Row(f"silent vmas/navigation {VMAS} learner=qmix", "benchmarl", "qmix"),
+    **{
+        f"ic3net {task}": Row(f"ic3net {task} preset=paper {extra}", "ic3net", task)
+        for level, rate in ADD_RATES.items()
+        for task, extra in [
+            (f"predator-prey/{level}", ""),
+            (f"traffic-junction/{level}", f"env.add_rate={rate}"),
+        ]
+    },
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("patterns", nargs="*", default=["*"], help=", ".join(ROWS))
+    for peer in ("benchmarl", "jaxmarl", "ic3net"):
+        parser.add_argument(f"--{peer}")
+    parser.add_argument("--precisions", nargs="+", default=["float32", "bfloat16"])
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--seconds", type=float, default=2)
+    parser.add_argument("--turns", type=int, default=3)
+    args = parser.parse_args()
+    print(
+        "| Work | Trainer | Per CPU-s | Per wall s | Start, CPU s | Ratios |",
+        "|---" * 6 + "|",
+        sep="\n",
+    )
+    for name, row in ROWS.items():
+        if not any(fnmatch(name, f"*{pattern}*") for pattern in args.patterns):
+            continue
+        ours = [sys.executable, HERE / "our_turns.py", *row.ours.split(), f"device={args.device}"]
+        commands = {
+            p: [*ours, "train.compile=true", f"train.precision={p}"] for p in args.precisions
+        }
+        if peer := getattr(args, row.peer):
+            command = [*shlex.split(peer), *row.arguments.split()]
+            if row.peer == "benchmarl":
+                command = [peer, HERE / "peers/benchmarl_turns.py", row.arguments, args.device]
+            commands[row.peer] = command
+        speeds = race(list(commands.values()), args.seconds, args.turns)
+        for trainer, (cpu, wall, start) in zip(commands, speeds, strict=True):
+            ratios = f"{cpu / speeds[-1][0]:.1f}, {wall / speeds[-1][1]:.1f}" if peer else ""
+            figures = f"{cpu:,.0f} | {wall:,.0f} | {start:.0f} | {ratios}"
+            print(f"| {name} | {trainer} | {figures} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,141 @@
+"""A module as two compiled functions: its forward pass, and its gradients.
+
+The backward pass is given what the forward pass marked as `kept`, and computes the rest again.
+That is cheaper than storing it all, and leaves few trips through memory.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from commrl.core.compiling import Axes, Function, compiled
+
+# The varying sizes while tracing. They are primes, so as not to be taken for a width.
+_TRACED = {"steps": 211, "rows": 419}
+_keeper: ContextVar[Callable[[Tensor], Tensor] | None] = ContextVar("keeper", default=None)
+
+
+def kept(x: Tensor) -> Tensor:
+    """Mark a value that is too costly to compute twice. Outside `Fused` this does nothing."""
+    keeper = _keeper.get()
+    return x if keeper is None else keeper(x)
+
+
+class Fused:
+    """`module(*inputs)` returns tensors. `axes` are those of its inputs: steps, rows or None.
+
+    Its weights and buffers are read at each call, and every other attribute once.
+    """
+
+    def __init__(self, module: nn.Module, axes: Axes) -> None:
+        self._module = module
+        named = dict(module.named_parameters()) | dict(module.named_buffers())
+        self._names, self.weights = list(named), list(named.values())
+        self._inputs, self._axes = len(axes), [*axes, *[None] * len(named)]
+        self._kernels: dict[Any, Function] = {}
+
+    def forward(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        """The module's outputs, and then what it kept."""
+        if None not in self._kernels:
+            self._kernels[None] = _kernel("forward", self._forward, *self._examples(inputs))
+        return self._kernels[None](*inputs, *self.weights)
+
+    def backward(
+        self,
+        inputs: Sequence[Tensor],
+        known: Sequence[Tensor],
+        grads: Sequence[Tensor],
+        wanted: tuple[int, ...],
+    ) -> Sequence[Tensor]:
+        """From the outputs' `grads` to those of the `wanted` among the inputs and weights."""
+        if wanted not in self._kernels:
+            self._kernels[wanted] = self._backward_kernel(inputs, len(grads), wanted)
+        return self._kernels[wanted](*inputs, *self.weights, *known, *grads)
+
+    def _call(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        weights = dict(zip(self._names, tensors[self._inputs :], strict=True))
+        return torch.func.functional_call(self._module, weights, tuple(tensors[: self._inputs]))
+
+    def _forward(self, *tensors: Tensor) -> Sequence[Tensor]:
+        known: list[Tensor] = []
+
+        def keep(x: Tensor) -> Tensor:
+            known.append(x)
+            return x.clone()  # which the module may then write into
+
+        with torch.no_grad(), _keeping(keep):
+            outputs = self._call(tensors)
+        return [x.contiguous() for x in (*outputs, *known)]
+
+    def _backward_kernel(
+        self, inputs: Sequence[Tensor], outputs: int, wanted: tuple[int, ...]
+    ) -> Function:
+        def backward(*tensors: Tensor) -> Sequence[Tensor]:
+            given = [x.detach().requires_grad_(i in wanted) for i, x in enumerate(tensors[:count])]
+            known = iter(tensors[count:-outputs])
+            with torch.enable_grad(), _keeping(lambda x: _Recalled.apply(x, next(known))):
+                results = self._call(given)
+                pairs = zip(results, tensors[-outputs:], strict=True)
+                roots, grads = zip(*(pair for pair in pairs if pair[0].requires_grad), strict=True)
+                found = torch.autograd.grad(
+                    roots, [given[i] for i in wanted], grads, materialize_grads=True
+                )
+            return [grad.contiguous() for grad in found]
+
+        examples, axes = self._examples(inputs)
+        count, results = len(examples), self._forward(*examples)
+        later = [x.clone() for x in (*results[outputs:], *results[:outputs])]
+        names = {size: name for name, size in _TRACED.items()}
+        return _kernel(
+            "backward", backward, examples + later, axes + [names[len(x)] for x in later]
+        )
+
+    def _examples(self, inputs: Sequence[Tensor]) -> tuple[list[Tensor], list[str | None]]:
+        with torch.inference_mode(False):
+            examples = [
+                torch.zeros((_TRACED[axis], *x.shape[1:]) if axis else x.shape, dtype=x.dtype)
+                for x, axis in zip([*inputs, *self.weights], self._axes, strict=True)
+            ]
+        return examples, self._axes
+
+
+def _kernel(name: str, function: Function, examples: list[Tensor], axes: Axes) -> Function:
+    """Known on disk by the operations that it traces to, so no edit can leave it stale."""
+
+    def traced(mode: Any) -> Any:
+        return make_fx(lambda tensors: function(*tensors), tracing_mode=mode)(examples)
+
+    def for_any_size() -> Function:
+        graph = traced("symbolic")
+        return lambda *tensors: graph(list(tensors))
+
+    with torch.inference_mode(False), torch.random.fork_rng([]):
+        graph = traced("real")
+    identity = graph.code, [constant.tolist() for constant in graph.buffers()]
+    return compiled(name, identity, for_any_size, examples, axes) or function
+
+
+@contextmanager
+def _keeping(keeper: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    token = _keeper.set(keeper)
+    try:
+        yield
+    finally:
+        _keeper.reset(token)
+
+
+class _Recalled(torch.autograd.Function):
+    """The value of `known` with the gradient of `computed`, which the compiler then leaves out."""
+
+    @staticmethod
+    def forward(ctx: Any, computed: Tensor, known: Tensor) -> Tensor:
+        return known.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None

@@ -1,0 +1,96 @@
+"""Padded episodes [B, T] as one flat axis of steps."""
+
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from commrl.components.products import grain
+from commrl.core import keys
+from commrl.core.keys import Key
+
+
+class Packing:
+    """Each episode's real steps and the one after, by time and then longest first.
+
+    With `rounded`, some padding and some dead agents are kept too, so that few sizes occur.
+    """
+
+    def __init__(self, episodes: TensorDictBase, rounded: bool = False) -> None:
+        self.episodes, self.rounded, valid = episodes, rounded, episodes[keys.VALID]
+        count, span = valid.shape[:2]
+        lengths, order = (valid.sum((1, 2)) + 1).sort(descending=True, stable=True)
+        present = torch.arange(span, device=valid.device)[:, None] < lengths
+        self.sizes = [size for size in present.sum(1).tolist() if size]
+        if rounded:
+            self.sizes = [rounded_up(size, count) for size in self.sizes]
+            present = torch.arange(count) < torch.tensor(self.sizes)[:, None]
+        self._times, ranks = present.nonzero(as_tuple=True)
+        self._real = self._times < lengths[ranks]
+        self._index = order[ranks] * span + self._times
+        self._packed: dict[Key, Any] = {}
+
+    def __getitem__(self, key: Key) -> Any:
+        """An entry of the episodes, packed."""
+        if key not in self._packed:
+            self._packed[key] = self.pack(self.episodes[key])
+        return self._packed[key]
+
+    def pack(self, padded: Any) -> Any:
+        if isinstance(padded, Tensor):
+            return padded.flatten(0, 1).index_select(0, self._index)
+        return padded.apply(self.pack, batch_size=[len(self._index), *padded.shape[2:]])
+
+    def pad(self, packed: Tensor) -> Tensor:
+        padded = packed.new_zeros(self.episodes.numel(), *packed.shape[1:])
+        return padded.index_copy_(0, self._index, packed).unflatten(0, self.episodes.shape)
+
+    @functools.cached_property
+    def living(self) -> tuple[Tensor, Tensor, list[int]]:
+        """The living rows among all steps × N and among their time's, and each time's count."""
+        alive = self[keys.ALIVE].squeeze(-1) & self._real[:, None]
+        times = self._times[:, None].expand_as(alive).flatten()
+        slots = torch.tensor(self.sizes) * alive.shape[1]
+        starts, alive = slots.cumsum(0) - slots, alive.flatten()
+        counts = torch.zeros_like(slots).index_add_(0, times, alive.long())
+        if self.rounded:
+            wanted = torch.tensor(list(map(rounded_up, counts.tolist(), slots.tolist())))
+            dead = slots - counts
+            limit = dead.cumsum(0) - dead + wanted - counts
+            alive, counts = alive | ((~alive).cumsum(0) <= limit[times]), wanted
+        rows = alive.nonzero().squeeze(1)
+        return rows, rows - starts[times[rows]], counts.tolist()
+
+
+class Unrolled(Mapping[Key, Tensor]):
+    """A policy's outputs. Reading one pads it; `packed` spares that."""
+
+    def __init__(self, packed: dict[Key, Tensor], packing: Packing) -> None:
+        self.packed, self.packing = packed, packing
+
+    def __getitem__(self, key: Key) -> Tensor:
+        return self.packing.pad(self.packed[key])
+
+    def __contains__(self, key: object) -> bool:
+        return key in self.packed
+
+    def __iter__(self) -> Iterator[Key]:
+        return iter(self.packed)
+
+    def __len__(self) -> int:
+        return len(self.packed)
+
+
+def rounded_up(count: int, most: int) -> int:
+    return min(most, max(count, 1) + -max(count, 1) % grain(count))
+
+
+def rounded_rows(chosen: Tensor) -> Tensor:
+    """Where `chosen` is True among its flattened entries, and a few more to round their count."""
+    chosen = chosen.flatten()
+    count = int(chosen.sum())
+    spare = (~chosen).cumsum(0) <= rounded_up(count, len(chosen)) - count
+    return (chosen | spare).nonzero().squeeze(1)
