@@ -4,8 +4,6 @@ A defence reads only what was delivered to that receiver, and rewrites it, so it
 aggregator and can be added to a trained team.
 """
 
-import math
-
 import torch
 from torch import Tensor
 
@@ -70,7 +68,10 @@ class TrimmedMean(Part):
         heard = heard.unsqueeze(-1)
         count = heard.sum(-2, keepdim=True)
         cut = ((count - 1) // 2).clamp(0, self.trim)
-        rank = torch.arange(heard.shape[-2], device=heard.device).unsqueeze(-1)
-        ordered = arrived.where(heard, math.inf).sort(-2).values
-        middle = ordered.where((rank >= cut) & (rank < count - cut), 0).sum(-2, keepdim=True)
+        # A broadcast is sorted once, however its receivers differ in whom they count.
+        ordered, order = arrived.sort(-2)
+        shape = (*heard.shape[:-1], arrived.shape[-1])
+        counted = heard.expand(shape).gather(-2, order.expand(shape))
+        rank = counted.cumsum(-2, dtype=torch.int32)
+        middle = (ordered * (counted & (rank > cut) & (rank <= count - cut))).sum(-2, keepdim=True)
         return (middle / (count - 2 * cut).clamp(min=1)).where(heard, arrived)

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from commrl.components.products import affine
 from commrl.core import compact
+from commrl.core.devices import require_room
 from commrl.core.fusing import kept
 
 # Up to this size, a dense product beats looking rows up.
@@ -22,6 +23,8 @@ def tanh(x: Tensor) -> Tensor:
 
 
 def uniform(bound: float, *shape: int) -> nn.Parameter:
+    # Each has a gradient, the optimiser's two moments and perhaps a target's copy.
+    require_room("a layer's weights", math.prod(shape), 20, torch.device("cpu"))
     return nn.Parameter(torch.empty(shape).uniform_(-bound, bound))
 
 

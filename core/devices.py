@@ -1,10 +1,13 @@
 """The machine: its devices, memory and threads."""
 
 import ctypes
+import functools
 import os
 import platform
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import psutil
 import torch
@@ -34,15 +37,33 @@ def find_device(name: str | torch.device) -> torch.device:
 
 def require_room(setting: str, count: int, bytes_each: int, device: torch.device) -> None:
     """Refuse `count` items that cannot fit in the device's memory, naming a count that would."""
-    if device.type == "cuda":
-        free = torch.cuda.mem_get_info(device)[0]
-    else:
-        free = psutil.virtual_memory().available
+    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else free_memory()
     if count * bytes_each > free:
         raise InputError(
             f"{setting} = {count} needs about {count * bytes_each / 1e9:,.1f} GB, but {device} has "
             f"{free / 1e9:,.1f} GB free; at most {free // bytes_each} would fit"
         )
+
+
+def free_memory() -> int:
+    """In bytes, within any limit on this process or on its container or batch job."""
+    process, free = psutil.Process(), [psutil.virtual_memory().available]
+    if sys.platform == "linux":
+        used, most = process.memory_info(), process.rlimit(psutil.RLIMIT_AS)[0]
+        free += [most - used.vms] * (most != psutil.RLIM_INFINITY)
+        free += [limit - used.rss for limit in _group_limits()]
+    return max(0, min(free))
+
+
+@functools.cache
+def _group_limits() -> list[int]:
+    """Those of the process's control group and its parents, in version 2 of Linux's interface."""
+    root, listing = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+    lines = listing.read_text().splitlines() if listing.exists() else []
+    own = Path(next((line[4:] for line in lines if line.startswith("0::/")), ""))
+    files = [root / group / "memory.max" for group in (own, *own.parents)]
+    limits = [file.read_text().strip() for file in files if file.exists()]
+    return [int(limit) for limit in limits if limit.isdigit()]
 
 
 def usable_cores() -> int:

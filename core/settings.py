@@ -11,6 +11,7 @@ from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
 from commrl.core.errors import InputError, unknown_name
 
+MAX_OPTIONS = 256
 _hints: Any = functools.cache(get_type_hints)
 _WORDS = {"true": True, "false": False, "none": None}
 _KINDS = {
@@ -95,6 +96,8 @@ def _opened(settings: Any, names: Iterable[str], prefix: str) -> Any:
     if isinstance(settings, OpenSettings):
         asked = {name.removeprefix(prefix) for name in names if name.startswith(prefix)}
         new = sorted(n for n in asked - set(values) if n.isidentifier() and not iskeyword(n))
+        if len(values) + len(new) > MAX_OPTIONS:
+            raise InputError(f"a task takes at most {MAX_OPTIONS} options, not {len(new):,}")
         base: type = type(settings)
         return _extended(base, tuple(new))(**values) if new else settings
     sections = {name: value for name, value in values.items() if isinstance(value, OpenSettings)}

@@ -210,6 +210,7 @@ class TaskEnv(EnvBase):
             high = self.task.state_high
             spec[keys.STATE] = Bounded(0, high, sample[keys.STATE].shape, device=device)
         self.observation_spec = spec
+        self.step_bytes: int = sample.bytes() // batch[0]  # that one environment shows
 
         def per_agent(key: tuple[str, str], leaf: Any) -> Composite:
             group = Composite({key[1]: leaf}, shape=shape, device=device)

@@ -1,6 +1,7 @@
 """The commands, as functions."""
 
 from collections.abc import Mapping
+from contextlib import closing
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -14,8 +15,9 @@ from commrl.envs.outside.finding import runs_users_code
 from commrl.pipelines import run as services
 from commrl.pipelines.config import Config, link_sections, resolve
 from commrl.pipelines.policy import Policy
-from commrl.pipelines.policy.link import connect, heard_values
+from commrl.pipelines.policy.link import connect, held_values
 from commrl.pipelines.run import Run, RunFolder, seeding
+from commrl.pipelines.run.checkpoints import fitting
 from commrl.pipelines.run.evaluation import BATCH
 from commrl.pipelines.run.history import Clocks
 from commrl.pipelines.run.restoring import restore
@@ -67,7 +69,8 @@ def resume(
     changes = _given({"frames": frames, "device": device, "threads": threads})
     config, found = open_run(stored, recipe, task, changes)
     if frames is not None and stored.checkpoint.exists():
-        done = stored.read_checkpoint(["history"])["history"]["frames"]
+        with fitting("history"):
+            done = int(stored.read_checkpoint(["history"])["history"]["frames"])
         if config.frames <= done and config.frames != stored.read_config()[0].frames:
             raise InputError(f"{stored.path} has already run {done:,} frames; ask for more")
     return _run(config, found, stored, resume=True, quiet=quiet, started=started, seconds=seconds)
@@ -98,7 +101,7 @@ def restored(
     with seeding.borrowed_generators():
         seeding.seed_globally(config.seed)  # for the weights of parts that the link adds
         policy = connect(recipe.parts(config, env), config, env, packets=packets).to(env.device)
-    episode = 12 * env.n_agents * heard_values(policy, env)  # three copies, as float32
+    episode = 12 * env.n_agents * held_values(policy, env)  # three copies, as float32
     require_room("eval.episodes", min(config.eval.episodes, BATCH), episode, env.device)
     if any(isinstance(module, LearnedLiar) for module in restore(policy, config, folder)):
         raise InputError(
@@ -127,10 +130,13 @@ def evaluate(
     task: str | None = None,
 ) -> dict[str, float]:
     """Score a run's last checkpoint; by default on the episodes of its own last evaluation."""
-    policy, config = load(folder, *settings, device=device, recipe=recipe, task=task)
+    stored = RunFolder(folder)
+    trained, found = open_run(stored, recipe, task, {"device": device})
+    config = changed(trained, *settings)
     asked = override(config, _given({"eval.episodes": episodes, "seed": seed}))
-    with using_threads(config.threads):
-        scores = services.evaluate(policy, config, asked.eval.episodes, asked.seed)
+    policy, env = restored(stored, config, found)
+    with using_threads(config.threads), closing(env):
+        scores = services.evaluate(policy, config, asked.eval.episodes, asked.seed, env=env)
     return scores | {"episodes": asked.eval.episodes}
 
 

@@ -29,6 +29,7 @@ def sweep(
     file: api.File,
     *,
     out: api.File,
+    size: str | None = None,
     workers: int | None = None,
     device: str | None = None,
     ray: str | None = None,
@@ -40,7 +41,7 @@ def sweep(
     """
     if workers is not None and not 1 <= workers <= MAX_WORKERS:
         raise InputError(f"workers must be from 1 to {MAX_WORKERS}, got {workers}")
-    study, folder = read_study(Path(file)), StudyFolder(Path(out).resolve())
+    study, folder = read_study(Path(file), size), StudyFolder(Path(out).resolve())
     if folder.manifest.exists():
         folder.read_manifest()
     elif not folder.is_free():

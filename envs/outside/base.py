@@ -1,6 +1,7 @@
 """What the adapters share: their options, their checks, and the meaning of an action."""
 
 import math
+import re
 from abc import abstractmethod
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, fields
@@ -14,12 +15,13 @@ from commrl.core.settings import OpenSettings, setting
 from commrl.envs.outside.description import Description
 from commrl.envs.outside.finding import Source, blaming
 from commrl.envs.outside.game import blank
-from commrl.envs.tasks.base import MAX_HORIZON, Task, World
+from commrl.envs.tasks.base import MAX_AGENTS, MAX_HORIZON, Task, World
 
 MAX_ACTIONS = 4096
 MAX_OBSERVATION = 65_536
 MAX_TEAMS = 8
 UNLIMITED = 1000  # steps after which a task with no time limit is taken never to end
+_COUNT = re.compile(r"N|(n|num)_(\w*agents|good|adversaries|obstacles|packages|targets|units)")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +40,10 @@ class OutsideOptions(OpenSettings):
     def source(self, name: str) -> Source:
         ours = {field.name for field in fields(OutsideOptions)}
         arguments = {key: value for key, value in asdict(self).items() if key not in ours}
+        # The simulator would build them one by one before we could count them.
+        for key, value in arguments.items():
+            if _COUNT.fullmatch(key) and type(value) in (int, float) and value > MAX_AGENTS:
+                raise InputError(f"env.{key} is {value:,.0f}, over the limit of {MAX_AGENTS:,}")
         return Source(name, arguments, self.image_side)
 
 
@@ -83,6 +89,7 @@ class OutsideTask(Task):
         self.horizon, self.stats = self.options.horizon or found.limit or UNLIMITED, found.stats
         self.drops = found.drops
         sizes = {
+            "agents": (self.n_agents, MAX_AGENTS),
             "actions": (self.n_actions, MAX_ACTIONS),
             "values in an observation": (self.obs_size, MAX_OBSERVATION),
             "steps; set --env.horizon": (self.horizon, MAX_HORIZON),

@@ -11,6 +11,8 @@ from commrl.core.compact import scatter
 from commrl.core.errors import InputError
 
 MAX_HORIZON = 10_000
+MAX_AGENTS = 1024
+EVAL_BATCH = 256
 
 # Tensors with B first. The caller adds and counts `step`; `terminated` and `success` start False.
 # A task that ends episodes before the horizon, with no final outcome, sets `truncated`.
@@ -59,7 +61,7 @@ class Task(ABC):
     image: tuple[int, int, int] | None = None  # an observation starts with these pixels, [H, W, C]
     drops = False  # the world has `dropped`, for an episode that the simulator lost
     lends = False  # so costly to start that evaluation borrows training's, between collections
-    eval_batch: int | None = 256  # episodes evaluated at once; None: as many as in training
+    eval_batch: int | None = EVAL_BATCH  # episodes evaluated at once; None: as in training
     skips_idle = False  # a step costs enough to repay giving it the running environments alone
     births = True  # if `lives` is overridden: a life may begin after an episode's first step
     stats: tuple[str, ...] = ()  # world entries that evaluation reports

@@ -7,14 +7,14 @@ from torch import Generator, Tensor
 from torch.nn.functional import one_hot
 
 from commrl.core.settings import Settings, setting
-from commrl.envs.tasks.base import DOOR, FLOOR, GOAL, WALL, Scene, Task, World
+from commrl.envs.tasks.base import DOOR, FLOOR, GOAL, MAX_AGENTS, WALL, Scene, Task, World
 
 ROUTINE_SYMBOLS = 4
 
 
 @dataclass(frozen=True, kw_only=True)
 class BeaconOptions(Settings):
-    agents: int = setting(4, "team size", 1, 1024)
+    agents: int = setting(4, "team size", 1, MAX_AGENTS)
     doors: int = setting(5, "doors, of which one pays", 2, 256)
     horizon: int = setting(8, "steps; the cue comes in the first half", 2, 1000)
 

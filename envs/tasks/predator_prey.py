@@ -9,7 +9,7 @@ from torch import Generator, Tensor
 from commrl.core.errors import InputError
 from commrl.core.settings import Settings, setting
 from commrl.envs.tasks import grid
-from commrl.envs.tasks.base import GOAL, MAX_HORIZON, Scene, WindowTask, World
+from commrl.envs.tasks.base import GOAL, MAX_AGENTS, MAX_HORIZON, Scene, WindowTask, World
 
 Mode = Literal["mixed", "competitive", "cooperative"]
 ACTIONS = (grid.UP, grid.RIGHT, grid.DOWN, grid.LEFT, grid.STAY)
@@ -18,7 +18,7 @@ UNIT = 0.05  # the cost of a step spent searching, and the unit of every reward
 
 @dataclass(frozen=True, kw_only=True)
 class PredatorPreyOptions(Settings):
-    predators: int = setting(3, "team size", 1, 1024)
+    predators: int = setting(3, "team size", 1, MAX_AGENTS)
     size: int = setting(5, "side of the grid", 2, 100)
     vision: int = setting(0, "cells seen in each direction", 0, 5)
     horizon: int = setting(20, "steps before an episode is truncated", 1, MAX_HORIZON)

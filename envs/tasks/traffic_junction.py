@@ -9,7 +9,7 @@ from torch import Generator, Tensor
 
 from commrl.core.settings import Settings, setting
 from commrl.envs.tasks import grid
-from commrl.envs.tasks.base import FLOOR, MAX_HORIZON, WALL, Scene, WindowTask, World
+from commrl.envs.tasks.base import FLOOR, MAX_AGENTS, MAX_HORIZON, WALL, Scene, WindowTask, World
 from commrl.envs.tasks.roads import MAPS
 
 GAS = 0
@@ -21,7 +21,7 @@ RAMP_START, RAMP_EPOCHS = 250, 1000
 @dataclass(frozen=True, kw_only=True)
 class TrafficJunctionOptions(Settings):
     roads: Literal["easy", "medium", "hard"] = setting("easy", "the road map")
-    slots: int = setting(5, "most cars at once", 1, 1024)
+    slots: int = setting(5, "most cars at once", 1, MAX_AGENTS)
     vision: int = setting(0, "cells seen in each direction", 0, 5)
     horizon: int = setting(20, "steps before an episode is truncated", 1, MAX_HORIZON)
     add_rate: float | None = setting(

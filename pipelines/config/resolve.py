@@ -51,14 +51,20 @@ def untuned(identity: Mapping[str, str]) -> Config:
 
 def read_toml(path: Path) -> dict[str, Any]:
     """A user's settings file."""
-    if path.stat().st_size > MAX_FILE_BYTES:
-        raise InputError(f"{path} is over {MAX_FILE_BYTES:,} bytes, too large for a settings file")
     try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        return tomllib.loads(read_small(path).decode("utf-8-sig"))
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
-    except tomllib.TOMLDecodeError as error:
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(f"{path} is not valid TOML: {error}") from None
+
+
+def read_small(path: Path) -> bytes:
+    with path.open("rb") as file:
+        content = file.read(MAX_FILE_BYTES + 1)
+    if len(content) > MAX_FILE_BYTES:
+        raise InputError(f"{path} is over {MAX_FILE_BYTES:,} bytes, too large for a settings file")
+    return content
 
 
 @functools.cache

@@ -52,7 +52,7 @@ class EpisodeBuffer(ReplayBuffer):
     ) -> None:
         self._steps, self._device = min(env.horizon, max_steps or env.horizon) + 1, env.device
         # 64 bytes an agent covers the action, the reward and the policy's stored draws.
-        step = env.observation_spec[0].zero().bytes() + 64 * env.n_agents
+        step = env.step_bytes + 64 * env.n_agents
         require_room("q.buffer", capacity, step * self._steps, env.device)
         super().__init__(
             storage=ListStorage(capacity), batch_size=batch_size, collate_fn=self._padded

@@ -32,6 +32,7 @@ from commrl.components.packets import (
     Reach,
     Unpack,
 )
+from commrl.components.tarmac import MATCH
 from commrl.core import keys
 from commrl.core.errors import InputError
 from commrl.core.keys import Key
@@ -88,7 +89,14 @@ def has_one_choice(env: TaskEnv) -> bool:
     return not (env.task.continuous or env.task.action_parts)
 
 
-def heard_values(policy: Policy, env: TaskEnv) -> int:
+def held_values(policy: Policy, env: TaskEnv) -> int:
+    """Roughly, the values that one agent holds in a step and that `model.width` does not bound."""
+    graph = policy.graph
+    carried = sum(graph.widths[s] for s, key in graph.carried.items() if key not in graph.lasting)
+    return carried + env.n_agents * policy.writes(MATCH) + _heard_values(policy, env)
+
+
+def _heard_values(policy: Policy, env: TaskEnv) -> int:
     """The values that one agent holds of an exchange, if each receiver has its own packets."""
     modules = list(policy.modules())
     if not any(isinstance(m, Reach) and (m.per_link or policy.teams > 1) for m in modules):

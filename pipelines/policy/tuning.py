@@ -16,6 +16,7 @@ from commrl.pipelines.policy.policy import Policy
 
 # Agents' steps that a run learns from, at which compiling saves about the time that it takes.
 LONG = 5_000_000
+MANY = 128  # agents, beyond which tracing takes more memory than training
 WIDE = 128  # below this width of memory, bfloat16 is no faster
 
 
@@ -23,7 +24,8 @@ def fusion_for(policy: Policy, config: Config, env: TaskEnv) -> Fusion | None:
     """It follows from the settings and the machine, never from what is cached."""
     wanted = config.train.compile
     if wanted is None:
-        wanted = config.schedule_frames * env.n_agents * _passes(config) >= LONG
+        steps = config.schedule_frames * env.n_agents * _passes(config)
+        wanted = steps >= LONG and env.n_agents <= MANY
     # Liars switch their gradients on and off as they train.
     if not wanted or env.device.type != "cpu" or config.liars.count:
         return None

@@ -118,6 +118,8 @@ def _caveats(rows: list[Row]) -> Iterator[str]:
         f"{row.label} ({len(row.seeds)})" for row in rows if len(row.seeds) < SEEDS_TO_TRUST
     ]:
         yield f"too few seeds to tell small differences; use {SEEDS_TO_TRUST} or more: {_few(few)}."
+    if lied_to := [row.label for row in rows if "honest_return" in row.first.curves]:
+        yield f"return and send rate are the honest agents' alone for {_few(lied_to)}."
     differing = {
         "the runs differ in budget": lambda run: f"{run.settings['frames']:,} frames",
         "the runs learn from different returns, which can matter more than the method": (

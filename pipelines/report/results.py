@@ -139,6 +139,12 @@ def _read(path: Path, name: str, results: Results, explained: bool = False) -> I
             for column, cells in zip(header, zip(*rows, strict=True), strict=True)
             if not column.startswith("train/")
         }
+        # Liars are no part of the team that is judged.
+        for figure in ("return", "send_rate") if "honest_return" in summary else ():
+            summary[figure], curves[figure] = (
+                summary[f"honest_{figure}"],
+                curves[f"honest_{figure}"],
+            )
         scores = {key: float(summary[key]) for key in (*HEADLINE, "frames", "episodes")}
         settings = flatten(record["settings"]) | {"recipe": record["recipe"]}
         if not {"frames", "return"} <= curves.keys():

@@ -1,7 +1,6 @@
 """Nested state in one `.npz` file: arrays, and a JSON tree that points at them. No pickle."""
 
 import json
-import zipfile
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import IO, Any
@@ -43,9 +42,12 @@ def read(path: Path, only: Collection[str] | None = None) -> dict[str, Any]:
                 return tuple(map(decode, values))
         return [decode(value) for value in item] if isinstance(item, list) else item
 
-    try:
-        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
-            tree = json.loads(arrays["tree"].tobytes())
-            return {name: decode(tree[name]) for name in only or tree}
-    except (zipfile.BadZipFile, ValueError, KeyError, EOFError) as error:
-        raise InputError(f"{path} is damaged or is not a commrl checkpoint ({error})") from None
+    with path.open("rb") as file:
+        try:
+            with np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
+                if arrays.zip and any(member.compress_type for member in arrays.zip.infolist()):
+                    raise ValueError("it is compressed, and could unpack to any size")
+                tree = json.loads(arrays["tree"].tobytes())
+                return {name: decode(tree[name]) for name in only or tree}
+        except Exception as error:  # zipfile and NumPy raise a dozen kinds between them
+            raise InputError(f"{path} is damaged or is not a commrl checkpoint ({error})") from None

@@ -1,7 +1,8 @@
 """Saving and restoring everything that decides how a run goes on."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from commrl.core.errors import InputError
@@ -35,15 +36,22 @@ class Checkpoints:
         """Load the checkpoint. Return the differences in set-up that may change results."""
         state = self._folder.read_checkpoint()
         for name, item in self._objects.items():
-            load(item, state, name)
-        then = {"step": PLAIN} | state["setup"]
-        return [f"{k} was {then[k]}, now {now}" for k, now in self._setup.items() if then[k] != now]
+            with fitting(name):
+                item.load_state_dict(state[name])
+        with fitting("setup"):
+            then = {"step": PLAIN} | state["setup"]
+            changed = [name for name, now in self._setup.items() if then[name] != now]
+        return [f"{name} was {then[name]}, now {self._setup[name]}" for name in changed]
 
 
-def load(item: Any, state: Mapping[str, Any], name: str) -> None:
+@contextmanager
+def fitting(name: str) -> Iterator[None]:
+    """Blame a failure on this part of a checkpoint."""
     try:
-        item.load_state_dict(state[name])
-    except (KeyError, ValueError, RuntimeError) as error:
+        yield
+    except InputError:
+        raise
+    except (LookupError, ValueError, RuntimeError, TypeError, AttributeError) as error:
         raise InputError(
             f"the checkpoint's {name} does not fit these settings and this recipe "
             f"({' '.join(str(error).split())[:300]})"

@@ -7,13 +7,14 @@ import torch
 from tensordict import TensorDictBase
 
 from commrl.envs import TaskEnv
+from commrl.envs.tasks.base import EVAL_BATCH as BATCH
 from commrl.pipelines.config import Config
 from commrl.pipelines.learning.collector import Lasting, Watcher, play
 from commrl.pipelines.policy.policy import Policy
 from commrl.pipelines.run import seeding
 from commrl.pipelines.run.metrics import Tally
 
-BATCH = 256
+BATCH_BYTES = 2**31  # of what its episodes show, at most
 REHEARSING = 32  # teams that fill a defence's records, which the rest then copy
 
 
@@ -76,7 +77,8 @@ def play_apart(
     It has a new environment, but borrows the simulator of `like` if that is costly to start.
     """
     seed, name, index = stream
-    count = min(most, BATCH, like.task.eval_batch or config.train.envs)
+    fitting = max(1, BATCH_BYTES // (like.step_bytes * like.horizon))
+    count = min(most, BATCH, fitting, like.task.eval_batch or config.train.envs)
     with seeding.borrowed_generators(), ExitStack() as stack:
         if like.task.lends:
             env = TaskEnv(like.task, count, 0)

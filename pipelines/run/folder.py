@@ -17,7 +17,7 @@ from filelock import FileLock, Timeout
 from commrl.core.errors import InputError
 from commrl.core.settings import flatten, override
 from commrl.pipelines.config import Config
-from commrl.pipelines.config.resolve import untuned
+from commrl.pipelines.config.resolve import read_small, untuned
 from commrl.pipelines.run import archive
 
 FORMAT = 1
@@ -82,7 +82,7 @@ class RunFolder(Folder):
         if not self.config.is_file():
             raise InputError(f"{self.path} is not a run folder: it has no {self.config.name}")
         try:
-            record = json.loads(self.config.read_bytes())
+            record = json.loads(read_small(self.config))
             if record["format"] > FORMAT:
                 raise InputError(f"it has format {record['format']}; upgrade commrl to open it")
             settings = flatten(record["settings"])
@@ -92,7 +92,7 @@ class RunFolder(Folder):
             return override(untuned(identity), settings), record["recipe"]
         except InputError as error:
             raise InputError(f"cannot open {self.config}: {error}") from None
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise InputError(f"{self.config} is damaged or is not commrl's ({error!r})") from None
 
     def write_checkpoint(self, state: Mapping[str, Any]) -> None:

@@ -27,8 +27,9 @@ FITTING_EPOCHS = 12
 
 def restore(policy: Policy, config: Config, folder: RunFolder) -> list[nn.Module]:
     """Load the folder's weights, fit the link's new modules to the team, and return those."""
-    weights, added = fitted_weights(policy, folder.read_checkpoint(["policy"])["policy"])
-    checkpoints.load(policy, {"policy": weights}, "policy")
+    with checkpoints.fitting("policy"):
+        weights, added = fitted_weights(policy, folder.read_checkpoint(["policy"])["policy"])
+        policy.load_state_dict(weights)
     if added:
         with closing(seeding.make_env(config, 1)) as env:
             _calibrate(policy, config, env, added)

@@ -22,7 +22,7 @@ from commrl.pipelines.learning.calibration import Calibration
 from commrl.pipelines.learning.liar_trainer import LiarTrainer
 from commrl.pipelines.learning.scaling import RewardScaler
 from commrl.pipelines.policy import Parts
-from commrl.pipelines.policy.link import connect, heard_values
+from commrl.pipelines.policy.link import connect, held_values
 from commrl.pipelines.policy.tuning import fusion_for
 from commrl.pipelines.run import seeding
 from commrl.pipelines.run.checkpoints import Checkpoints
@@ -66,7 +66,7 @@ class Run:
         _require_room_to_learn(config, self.env, config.model.width)
         seeding.seed_globally(seeding.derive(config.seed, seeding.TRAINING_POLICY))
         self.policy = connect(parts(config, self.env), config, self.env).to(self.env.device)
-        _require_room_to_learn(config, self.env, heard_values(self.policy, self.env) // 4)
+        _require_room_to_learn(config, self.env, held_values(self.policy, self.env) // 4)
         self.policy.fusion = fusion_for(self.policy, config, self.env)
         self._resume, self._recipe = resume, recipe
         self._display = Display(config.frames, quiet)
@@ -199,14 +199,16 @@ class Run:
 
 
 def _require_room_to_learn(config: Config, env: TaskEnv, width: int) -> None:
-    """Refuse a batch that surely cannot fit: a step keeps at least 12 × `width` floats an agent."""
+    """Refuse a batch that surely cannot fit.
+
+    A step keeps three copies of what it shows, and at least 12 × `width` floats an agent.
+    """
     steps = min(config.train.max_steps or env.horizon, env.horizon) + 1
-    episode = 4 * steps * env.n_agents * width
-    require_room(
-        "train.envs", config.train.envs, episode * (2 if config.value_based else 12), env.device
-    )
+    episode, seen = 4 * steps * env.n_agents * width, 3 * steps * env.step_bytes
+    collected = seen + episode * (2 if config.value_based else 12)
+    require_room("train.envs", config.train.envs, collected, env.device)
     if config.value_based:
-        require_room("q.batch", config.q.batch, episode * 12, env.device)
+        require_room("q.batch", config.q.batch, seen + episode * 12, env.device)
 
 
 def _scheduled(objects: Iterable[Any]) -> list[Any]:

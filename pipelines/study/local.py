@@ -10,10 +10,9 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 
-from commrl.core.devices import usable_cores
+from commrl.core.devices import free_memory, usable_cores
 from commrl.pipelines.study.forking import worker_context
 from commrl.pipelines.study.plan import Job
 from commrl.pipelines.study.pool import Outcome, Work, attempt
@@ -29,7 +28,7 @@ def devices_for(device: str) -> list[str]:
 
 def default_workers(threads: int, devices: Sequence[str]) -> int:
     """As many as the cores, the memory and any GPUs allow."""
-    limits = [usable_cores() // threads, psutil.virtual_memory().available // BYTES_PER_WORKER]
+    limits = [usable_cores() // threads, free_memory() // BYTES_PER_WORKER]
     return max(1, min(limits + [WORKERS_PER_GPU * len(devices)] * ("cpu" not in devices)))
 
 

@@ -20,6 +20,7 @@ from commrl.pipelines.config import names, read_toml, resolve
 from commrl.pipelines.run.history import Clocks
 from commrl.pipelines.run.metrics import HEADLINE
 from commrl.recipes import api, attack
+from commrl.recipes.papers import STUDIES
 
 
 def run(args: Namespace, started: Clocks) -> None:
@@ -41,9 +42,14 @@ def run(args: Namespace, started: Clocks) -> None:
         case "render" | "export":
             _write_output(args)
         case "sweep":
-            _sweep(args)
+            failures = _sweep(args.study, args)
+            print(f"for the results, run: commrl report {shlex.quote(args.out)}")
+            _require_none(failures)
         case "report":
-            _report(args)
+            _report(args.folder, args.baseline)
+        case "reproduce":
+            _require_none(_sweep(STUDIES[args.study], args))
+            _report(args.out, None)
 
 
 def _given(args: Namespace, *names: str) -> dict[str, Any]:
@@ -127,21 +133,22 @@ def _write_output(args: Namespace) -> None:
     )
 
 
-def _sweep(args: Namespace) -> None:
+def _sweep(study: str | Path, args: Namespace) -> dict[str, str]:
     from commrl.recipes import sweep  # no other command needs the pools
 
-    options = _given(args, "out", "workers", "device", "ray", "quiet")
-    failures = sweep.sweep(args.study, **options)
-    print(f"for the results, run: commrl report {shlex.quote(args.out)}")
+    return sweep.sweep(study, **_given(args, "out", "size", "workers", "device", "ray", "quiet"))
+
+
+def _require_none(failures: Mapping[str, str]) -> None:
     if failures:
         lines = (f"  {run}: {error.splitlines()[-1]}" for run, error in failures.items())
         raise CommrlError("\n".join([f"{len(failures)} of the runs failed:", *lines]))
 
 
-def _report(args: Namespace) -> None:
+def _report(folder: str, baseline: str | None) -> None:
     from commrl.pipelines.report import tables, writing  # matplotlib and SciPy are slow to import
 
-    analysis = writing.report(args.folder, baseline=args.baseline)
+    analysis = writing.report(folder, baseline=baseline)
     shown = [tables.final_scores(analysis)]
     if len(analysis.by_arena()) > 1 and analysis.overall:
         shown.append(tables.overall_scores(analysis))
@@ -150,7 +157,7 @@ def _report(args: Namespace) -> None:
         cells = [[_printable(cell) for cell in row] for row in table]
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
         print(*("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells), "", sep="\n")
-    for line in [*analysis.notes, *analysis.missing, f"wrote {Path(args.folder, writing.PAGE)}"]:
+    for line in [*analysis.notes, *analysis.missing, f"wrote {Path(folder, writing.PAGE)}"]:
         print(_printable(line))
 
 

@@ -16,7 +16,7 @@ def main(argv: list[str] | None = None) -> int:
     started = (time.perf_counter(), 0.0)  # the CPU clock counts from the process's start
     try:
         args = parse(sys.argv[1:] if argv is None else argv)
-        if args.command == "sweep" and not args.ray:
+        if args.command in ("sweep", "reproduce") and not args.ray:
             worker_context()  # on another core, while this process imports the same
         # Collecting garbage while TorchRL loads would add a third to start-up.
         gc.disable()

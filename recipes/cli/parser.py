@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from commrl.core.errors import InputError, unknown_name
+from commrl.recipes.papers import STUDIES
 
 COMMANDS = {
     "list": "show the methods, learners and tasks",
@@ -16,6 +17,7 @@ COMMANDS = {
     "export": "write an agent as ONNX and torch.export models",
     "sweep": "train a study of methods × tasks × seeds × settings",
     "report": "turn a study, or any folder of runs, into tables, figures and a page",
+    "reproduce": "sweep and report one of the papers' experiments",
 }
 TRAIN_OPTIONS = ("--help", "--quiet", "--out", "--config", "--recipe")
 EXAMPLES = """examples:
@@ -26,6 +28,7 @@ EXAMPLES = """examples:
   commrl eval runs/gin --channel.loss 0.3 --json
   commrl attack runs/gin --defence.reliability true --out runs/attack
   commrl sweep study.toml --out studies/first && commrl report studies/first
+  commrl reproduce gin-adversary --out studies/adversary
 """
 
 
@@ -67,7 +70,7 @@ def _grammar() -> Parser:
     description = "Train teams of agents that learn what to say, when, and whom to believe."
     parser = Parser(prog="commrl", description=description, epilog=EXAMPLES)
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    _, train, resume, evaluate, attack, render, export, sweep, report = (
+    _, train, resume, evaluate, attack, render, export, sweep, report, reproduce = (
         commands.add_parser(name, help=text, description=text, add_help=name != "train")
         for name, text in COMMANDS.items()
     )
@@ -114,14 +117,17 @@ def _grammar() -> Parser:
     export.add_argument("--out", metavar="DIR2", required=True, help="a new or empty folder")
 
     sweep.add_argument("study", metavar="STUDY.toml", help="needs methods, tasks and seeds")
+    reproduce.add_argument("study", metavar="NAME", choices=STUDIES, help=", ".join(STUDIES))
     sweep.add_argument(
-        "--out", metavar="DIR", required=True, help="new, or that of an earlier sweep"
+        "--size", metavar="NAME", help="one of the study's sizes; default: its first"
     )
-    sweep.add_argument(
-        "--workers", metavar="N", type=int, help="runs at once; default: all that fit"
-    )
-    sweep.add_argument("--device", metavar="D", help="cuda uses every GPU; default: the study's")
-    sweep.add_argument("--ray", metavar="ADDRESS", help="train on this Ray cluster")
+    reproduce.add_argument("--size", choices=("quick", "paper"), help="default: quick")
+    for sweeper in (sweep, reproduce):
+        option = sweeper.add_argument
+        option("--out", metavar="DIR", required=True, help="new, or that of an earlier sweep")
+        option("--workers", metavar="N", type=int, help="runs at once; default: all that fit")
+        option("--device", metavar="D", help="cuda uses every GPU; default: the study's")
+        option("--ray", metavar="ADDRESS", help="train on this Ray cluster")
     report.add_argument("folder", metavar="DIR", help="a study, or any folder of runs")
     report.add_argument("--baseline", metavar="NAME", help="default: the study's, or silent")
 
@@ -129,6 +135,6 @@ def _grammar() -> Parser:
         command.add_argument(
             "--recipe", metavar="FILE", help="your own parts() or train(), in Python"
         )
-    for command in (train, resume, attack, sweep):
+    for command in (train, resume, attack, sweep, reproduce):
         command.add_argument("--quiet", action="store_true", help="show no progress")
     return parser

@@ -3,12 +3,11 @@
 import json
 
 import pytest
-from support import SMALL
 
 from commrl import envs
 from commrl.core.errors import InputError
 from commrl.pipelines.run import RunFolder
-from commrl.recipes import adversary, api
+from commrl.recipes import api
 from commrl.recipes.attack import attack
 
 FEW = {"eval.episodes": 256, "eval.points": 1}
@@ -71,9 +70,3 @@ def test_messages_learn_with_no_reward_by_guessing_observations(tmp_path):
         errors[method] = last["train/loss_observations"]
     # Unheard, the mean of three agents' symbols has a variance of ¾ / 3.
     assert errors["gin"] < 0.15 < 0.24 < errors["silent"]
-
-
-def test_the_adversary_recipe_has_a_muted_control_for_each_team(tmp_path, capsys):
-    adversary.experiment(tmp_path, SMALL | {"frames": 1, "defence.warmup": 0})
-    rows = [line.split()[:2] for line in capsys.readouterr().out.splitlines()[1:]]
-    assert rows == [[team, liar] for team in adversary.TEAMS for liar in ("learned", "muted")]

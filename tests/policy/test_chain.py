@@ -62,7 +62,7 @@ def test_acting_and_learning_agree(method, settings, task, options, monkeypatch)
     def act_and_note(now, state, needed):
         # Run the whole chain on the same draws, carrying its state through the tensordict.
         before = torch.get_rng_state()
-        whole = policy(now.clone().update(TensorDict(seen, now.shape)))
+        whole = policy(TensorDict(now, [12]).clone().update(seen))
         seen.update({key[1:]: whole[key] for key in policy.out_keys if key[0] == "next"})
         steps.append(whole.select(*OUTPUTS, strict=False))
         torch.set_rng_state(before)

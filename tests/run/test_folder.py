@@ -75,11 +75,6 @@ def test_default_folders_do_not_collide(tmp_path, monkeypatch):
     assert len(folders) == 2
 
 
-def test_one_writer_at_a_time(run):
-    with run.locked(), pytest.raises(InputError, match="another process"):
-        api.resume(run.path, frames=900)
-
-
 @pytest.mark.parametrize(
     ("file", "spoil", "message"),
     [

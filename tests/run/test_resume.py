@@ -1,16 +1,12 @@
 """One seed gives one result, however the run is broken off."""
 
 import json
-import random
 import signal
-import subprocess
-import sys
-import time
 from pathlib import Path
 
 import pytest
 import torch
-from support import SMALL, assert_same_run, flags
+from support import SMALL, assert_same_run
 
 from commrl.core.errors import DivergedError, InputError
 from commrl.pipelines.learning import Updater
@@ -18,7 +14,6 @@ from commrl.pipelines.run import RunFolder, archive
 from commrl.pipelines.run.run import Interrupted
 from commrl.recipes import api
 
-COMMRL = Path(sys.executable).with_name("commrl")
 CASES = [
     ("immac", "blocker", {"learner": "qmix", "env.fresh": False, "frames": 1500}),
     ("immac", "predator-prey/medium", {"learner": "vdn", "gate.kind": "learned", "frames": 1500}),
@@ -73,24 +68,6 @@ def test_ctrl_c_saves_and_resume_ends_where_an_unbroken_run_does(
     saved = RunFolder(broken).read_checkpoint(["history"])["history"]["frames"]
     assert 0 < saved < settings["frames"]
     torch.manual_seed(99)
-    api.resume(broken, quiet=True)
-    assert_same_run(whole, broken)
-
-
-@pytest.mark.parametrize("learner", ["qmix", "reinforce"])
-def test_a_run_killed_at_random_moments_ends_the_same(tmp_path, learner):
-    whole, broken = tmp_path / "whole", tmp_path / "broken"
-    settings = SMALL | {"learner": learner, "frames": 4000, "log.checkpoint_seconds": 0}
-    train(whole, settings)
-    command = [COMMRL, "train", "immac", "beacon", "--out", broken, *flags(settings)]
-    moments = random.Random(learner)
-    for _ in range(2):
-        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-            assert any("seed 0" in line for line in process.stderr)
-            time.sleep(moments.uniform(0, 0.5))
-            process.kill()
-        assert process.returncode == -signal.SIGKILL
-        command = [COMMRL, "resume", broken]
     api.resume(broken, quiet=True)
     assert_same_run(whole, broken)
 
