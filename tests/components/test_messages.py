@@ -83,6 +83,12 @@ def test_synchrony_pays_the_log_score_less_its_mean():
     assert_close(paid, score - score.mean())
     assert_close(bonus, 0.15 * paid)
     assert not bonus.requires_grad
+    assert_close(components.Synchrony(-10).compute(report, sent, alive)[1], -10 * paid)
+
+
+def test_a_consensus_of_exactly_a_half_is_a_one():
+    both = column(True, True)
+    assert synchrony(torch.tensor([[0.75], [0.25]]), both, both)[0] > 0
 
 
 @pytest.mark.parametrize("agents", [1, 2, 3, 10])

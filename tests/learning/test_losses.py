@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from torchrl.modules import QMixer, VDNMixer
 from torchrl.objectives.value.functional import td_lambda_return_estimate
 
-from commrl.components import ActionLikelihood, Part
+from commrl.components import ActionLikelihood, EpsilonGreedy, Part
 from commrl.components.heads import ILLEGAL
 from commrl.core import keys
 from commrl.core.errors import DivergedError
@@ -344,3 +344,30 @@ def test_the_mixer_computes_what_torchrls_does():
     mixer, values = ScaledQMixer(env, 8), torch.randn(7, env.n_agents, 1)
     state = 27 * torch.rand(7, env.n_agents)
     assert_close(mixer(values, state), QMixer.mix(mixer, values, state / mixer.state_bound))
+
+
+def test_the_target_has_its_own_mixer_until_it_is_copied():
+    config, env, policy, batch = collected("silent", "blocker")
+    loss = EpisodeQLoss(policy, ScaledQMixer(env, 8), config.train, Q(target_every=1))
+    before = targets(loss, batch)
+    loss.mixer.V[2].bias.data += 1
+    assert targets(loss, batch) == before
+    loss.step_target()
+    assert targets(loss, batch)[0] > before[0] + 0.1
+
+
+def test_the_dead_have_no_value_and_earn_no_bonus():
+    batch = episode([[0, 0], [0, 0]], terminated=False)
+    batch[keys.ALIVE][0, 1:, 0] = False
+    batch[keys.BONUS] = torch.full((1, 3, 2, 1), 4.0)
+    # The team's bonuses are 4 and then 2. Only the living agent bootstraps from a value of 8.
+    assert value_targets(batch, "team") == [[4 + 0.5 * 2, 2], [4 + 0.5 * 6, 2 + 0.5 * 8]]
+
+
+def test_exploration_and_entropy_fall_on_schedule():
+    config, _, policy = build("silent", "beacon", {"learner": "reinforce"})
+    loss = ReinforceLoss(policy, config.train, PolicyGradient(entropy=1, final_entropy_share=0.2))
+    actor = EpsilonGreedy(start=1, end=0.2, share=0.5)
+    for progress, epsilon, weight in [(0, 1, 1), (0.25, 0.6, 0.8), (1, 0.2, 0.2)]:
+        actor.set_progress(progress), loss.set_progress(progress)
+        assert (actor.epsilon.item(), loss.entropy_weight) == pytest.approx((epsilon, weight))

@@ -1,11 +1,13 @@
 """A compiled step gives the plain chain's results."""
 
+from dataclasses import replace
+
 import pytest
 import torch
-from support import PAIRS, build, quick_options
+from support import PAIRS, SMALL, assert_same_run, build, quick_options
 from torch.testing import assert_close
 
-from commrl.components import products
+from commrl.components import OpenGate, products
 from commrl.core import fusing, keys
 from commrl.pipelines.learning import (
     EpisodeQLoss,
@@ -15,8 +17,9 @@ from commrl.pipelines.learning import (
     critic_for,
 )
 from commrl.pipelines.learning.collector import play
-from commrl.pipelines.policy.policy import acting_mask
 from commrl.pipelines.policy.tuning import fusion_for
+from commrl.pipelines.run.run import Interrupted
+from commrl.recipes import api, immac
 
 ON = {"train.compile": True, "train.envs": 11}
 LINK = {"channel.loss": 0.3, "channel.delay": 1, "channel.bits": 4, "defence.reliability": True}
@@ -67,7 +70,9 @@ def assert_same_as_plain(config, env, policy, tolerance=2e-4):
             atol=tolerance,
             rtol=tolerance,
         )
-        acted = acting_mask(episodes).squeeze(-1)
+        # A time limit is bootstrapped from the step after the last.
+        seen = torch.arange(episodes.shape[1]) <= episodes[keys.VALID].sum(1)
+        acted = episodes[keys.ALIVE].squeeze(-1) & seen.unsqueeze(-1)
         again = policy.unroll(episodes, [policy.head])[policy.head]
         assert_close(episodes[policy.head][acted], again[acted], atol=tolerance, rtol=tolerance)
         chosen = episodes[keys.ACTION_MASK].gather(-1, episodes[keys.ACTION].unsqueeze(-1))
@@ -75,9 +80,9 @@ def assert_same_as_plain(config, env, policy, tolerance=2e-4):
         policy.fusion = fusion
 
 
-@pytest.mark.parametrize("task", ["combat/3m", "traffic-junction/easy"])
-@pytest.mark.parametrize(("method", "learner"), [pair for pair in PAIRS if pair[1] != "vdn"])
-def test_every_method_learns_the_same_fused(uncompiled, method, learner, task):
+@pytest.mark.parametrize(("method", "learner"), PAIRS)
+def test_every_method_learns_the_same_fused(uncompiled, method, learner):
+    task = "combat/3m" if learner in ("qmix", "mappo") else "traffic-junction/easy"
     assert_same_as_plain(*fused(method, task, {"learner": learner, "env.horizon": 25}))
 
 
@@ -107,3 +112,34 @@ def test_bfloat16_stays_close_to_float32(uncompiled):
     assert_same_as_plain(*fused("commnet", "combat/3m", wide), tolerance=0.02)
     with pytest.raises(AssertionError, match="not close"):
         assert_same_as_plain(*fused("commnet", "combat/3m", wide), tolerance=1e-6)
+
+
+def test_a_fused_run_resumes_exactly_and_says_if_it_is_fused_no_more(uncompiled, tmp_path, capsys):
+    settings = SMALL | ON | {"frames": 900, "learner": "qmix"}
+    whole = api.train("immac", "traffic-junction/easy", settings, out=tmp_path / "a", quiet=True)
+    with pytest.raises(Interrupted):
+        api.train("immac", "traffic-junction/easy", settings, out=tmp_path / "b", seconds=0)
+    api.resume(tmp_path / "b")
+    assert_same_run(tmp_path / "a", tmp_path / "b")
+    assert api.evaluate(tmp_path / "a")["return"] == whole["return"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CXX", "no-such-compiler")
+        api.resume(tmp_path / "b", frames=1200)
+    assert "step was compiled in float32, now uncompiled" in capsys.readouterr().err
+
+
+def test_only_long_runs_compile_and_a_users_part_is_never_traced(uncompiled):
+    for frames, compiles in [(50_000, False), (5_000_000, True)]:
+        config, env, policy = build("immac", "beacon", {"frames": frames})
+        assert bool(fusion_for(policy, config, env)) == compiles
+
+    class Moody(OpenGate):
+        def compute(self, alive):
+            return alive if alive.sum() % 2 else ~alive
+
+    policy = replace(immac.parts(config, env), gate=Moody()).policy()
+    policy.fusion = fusion_for(policy, config, env)
+    episodes = play(env, policy, explore=True, training=True)
+    loss_for(config, env, policy)(episodes)
+    # Its decisions are stored, so learning is still fused.
+    assert [bool(plan) for plan in policy._fused.values()] == [False, True]

@@ -1,5 +1,6 @@
 """Killed processes, failing disks and spoilt files."""
 
+import gc
 import io
 import json
 import multiprocessing
@@ -13,9 +14,11 @@ import zipfile
 import numpy as np
 import psutil
 import pytest
+import torch
 from support import PAIRS, SMALL, assert_same_run
 
 from commrl.core.errors import InputError
+from commrl.pipelines.config import names
 from commrl.pipelines.run import RunFolder, archive
 from commrl.pipelines.run.run import Run
 from commrl.recipes import api
@@ -194,6 +197,22 @@ def test_a_config_saved_by_an_editor_still_opens(run):
     scores, record = api.evaluate(run.path), json.loads(run.config.read_text())
     run.config.write_text(json.dumps(record, indent=4), encoding="utf-8-sig", newline="\r\n")
     assert api.evaluate(run.path) == scores
+
+
+@pytest.mark.parametrize("learner", names.LEARNERS)
+def test_no_tensor_outlives_its_use(tmp_path, monkeypatch, learner):
+    counts, count = [], Run._count
+
+    def counted(run, *arguments):
+        count(run, *arguments)
+        if run.history.frames in (480, 1440):
+            gc.collect()
+            counts.append(sum(type(item) is torch.Tensor for item in gc.get_objects()))
+
+    monkeypatch.setattr(Run, "_count", counted)
+    settings = {"learner": learner, "frames": 1500}
+    api.train("immac", "beacon", SMALL, settings, out=tmp_path, quiet=True)
+    assert counts[1] <= counts[0]
 
 
 def memory_by_collection(folder, method, task, settings, results):

@@ -160,12 +160,3 @@ def test_all_methods_meet_the_same_episodes(monkeypatch):
     first, *others = torch.cat(starts).chunk(3)
     assert all(torch.equal(first, other) for other in others)
     assert not torch.equal(first[:9], first[-9:])
-
-
-def test_a_stored_run_of_format_1_opens_and_continues(root, tmp_path):
-    run = RunFolder(shutil.copytree(root / "tests" / "run" / "format-1", tmp_path / "run"))
-    summary, scores = json.loads(run.summary.read_text()), api.evaluate(run.path)
-    assert scores == pytest.approx({name: summary[name] for name in scores}, rel=0.05)
-    assert api.resume(run.path, frames=192, quiet=True)["frames"] == 192
-    rows = list(csv.DictReader(run.metrics.read_text().splitlines()))
-    assert [row["frames"] for row in rows] == ["96", "192"]

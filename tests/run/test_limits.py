@@ -14,6 +14,7 @@ from commrl.recipes.cli.main import main
 ROOM, CPU_SECONDS = 1_500_000_000, 20
 STUDY = 'methods = ["silent"]\ntasks = ["beacon"]\n'
 ONE = "train immac beacon --train.envs 1 --q.batch 1 --q.buffer 1"
+HUNT = "train gin predator-prey/easy"
 FILES = {
     "billion.toml": STUDY + "seeds = 1_000_000_000",
     "grid.toml": STUDY + f"seeds = {[*range(1000)]}\ngrid.q.batch = {[*range(1, 1001)]}",
@@ -43,7 +44,7 @@ def capped(words, errors):
         ("train immac beacon --q.buffer 1000000", "q.buffer"),
         ("train immac beacon --env.agents 1024 --train.envs 65536", "envs"),
         (f"{ONE} --env.agents 20 --model.shared false --model.width 4096", "weights"),
-        ("train gin predator-prey/easy --env.size 100 --env.vision 5 --model.embedding 256", "weights"),
+        (f"{HUNT} --env.size 100 --env.vision 5 --model.embedding 256", "weights"),
         ("train tarmac beacon --env.agents 1024 --model.width 4 --learner reinforce", "train.envs"),
         ("train commnet beacon --env.agents 64 --channel.delay 256 --message.width 999", "envs"),
         (f"{ONE} --env.agents 256 --env.horizon 1000 --env.doors 256", "train.envs"),
