@@ -23,6 +23,7 @@ class Row(NamedTuple):
     ours: str  # METHOD TASK NAME=VALUE ...
     peer: str
     arguments: str
+    precisions: tuple[str, ...] = ("float32", "bfloat16")
 
 
 # Episodes are counted so that a collection and a batch hold as many frames as the peer's.
@@ -30,11 +31,12 @@ class Row(NamedTuple):
 QMIX = "learner=qmix optim.kind=adam optim.lr=0.001 train.envs=80 q.batch=80 q.mixer=48"
 MAPPO = "learner=mappo optim.kind=adam optim.lr=0.002 ppo.epochs=4 ppo.minibatches=4"
 WIDE = "model.width=160 model.embedding=160 model.head=160"
-VMAS = "env.n_agents=3 train.envs=120 optim.kind=adam model.memory=gru model.head=64"
+VMAS = "env.n_agents=3 env.shared_rew=false train.envs=120 optim.kind=adam model.memory=gru model.head=64"
+NARROW = ("float32",)  # bfloat16 is the slower at a width of 64
 ADD_RATES = {"easy": 0.3, "medium": 0.2, "hard": 0.05}
 
 ROWS = {
-    "qmix 5m_vs_6m": Row(f"silent combat/5m_vs_6m {QMIX}", "jaxmarl", "qmix 5m_vs_6m"),
+    "qmix 5m_vs_6m": Row(f"silent combat/5m_vs_6m {QMIX}", "jaxmarl", "qmix 5m_vs_6m", NARROW),
     **{
         f"mappo {name}": Row(
             f"silent combat/{name} {MAPPO} {WIDE} train.envs={envs}", "jaxmarl", f"mappo {name}"
@@ -42,9 +44,11 @@ ROWS = {
         for name, envs in [("5m_vs_6m", 640), ("3s5z", 320)]
     },
     "mappo navigation": Row(
-        f"silent vmas/navigation {VMAS} learner=mappo ppo.epochs=4", "benchmarl", "mappo"
+        f"silent vmas/navigation {VMAS} learner=mappo ppo.epochs=4", "benchmarl", "mappo", NARROW
     ),
-    "qmix navigation": Row(f"silent vmas/navigation {VMAS} learner=qmix", "benchmarl", "qmix"),
+    "qmix navigation": Row(
+        f"silent vmas/navigation {VMAS} learner=qmix", "benchmarl", "qmix", NARROW
+    ),
     **{
         f"ic3net {task}": Row(f"ic3net {task} preset=paper {extra}", "ic3net", task)
         for level, rate in ADD_RATES.items()
@@ -61,7 +65,6 @@ def main() -> None:
     parser.add_argument("patterns", nargs="*", default=["*"], help=", ".join(ROWS))
     for peer in ("benchmarl", "jaxmarl", "ic3net"):
         parser.add_argument(f"--{peer}")
-    parser.add_argument("--precisions", nargs="+", default=["float32", "bfloat16"])
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--seconds", type=float, default=2)
     parser.add_argument("--turns", type=int, default=3)
@@ -76,7 +79,8 @@ def main() -> None:
             continue
         ours = [sys.executable, HERE / "our_turns.py", *row.ours.split(), f"device={args.device}"]
         commands = {
-            p: [*ours, "train.compile=true", f"train.precision={p}"] for p in args.precisions
+            p: [*ours, "train.compile=true", f"train.precision={p}"]
+            for p in row.precisions[: 1 if args.device != "cpu" else None]
         }
         if peer := getattr(args, row.peer):
             command = [*shlex.split(peer), *row.arguments.split()]

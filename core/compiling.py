@@ -33,7 +33,6 @@ _OPTIONS = {
     "assert_indirect_indexing": False,
     "fallback_random": True,  # draws come from torch's generator, which a checkpoint saves
 }
-_SOONER = {"aot_inductor.enable_line_tables": False}
 
 
 def has_compiler() -> bool:
@@ -126,7 +125,7 @@ def _build(path: Path, make: Callable[[], Function], tensors: Sequence[Tensor], 
         copies = tuple(tensor.detach().clone() for tensor in tensors)
         program = torch.export.export(Module(), copies, dynamic_shapes=(varying,))
         torch._inductor.aoti_compile_and_package(
-            program, package_path=str(partial), inductor_configs=_OPTIONS | _SOONER
+            program, package_path=str(partial), inductor_configs=dict(_OPTIONS)
         )
     partial.replace(path)
 

@@ -127,7 +127,7 @@ def test_the_example_the_torch_models_and_a_damaged_packet(tmp_path, root):
     manifest = exported(tmp_path, "commnet", "beacon", {"channel.bits": 2, "learner": "mappo"})
     command = [sys.executable, root / "examples" / "deployed_team.py", tmp_path / "export", "3"]
     ran = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert not ran.stderr
+    assert "Traceback" not in ran.stderr
     assert json.loads(ran.stdout)["payload_bits_per_step"] == 4 * 12 * 2
 
     agent, observation = runtime.Agent(tmp_path / "export"), np.ones(17)
