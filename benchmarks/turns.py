@@ -1,7 +1,8 @@
 """Taking turns: how one trainer is timed beside another. It needs only the standard library.
 
 A trainer reads a number of seconds from standard input, trains for at least that long, and prints
-`done FRAMES CPU_SECONDS WALL_SECONDS`. It ends when its input does.
+`done FRAMES CPU_SECONDS WALL_SECONDS`. It prints one such line at first, when ready, and ends when
+its input does.
 """
 
 import statistics
@@ -24,7 +25,6 @@ class Turns:
         cpu, wall = time.process_time() - self._began[0], time.perf_counter() - self._began[1]
         if wall < self._seconds:
             return
-        # The first line tells what it cost to start, compile and do one iteration.
         print("\ndone", self._frames, cpu, wall, flush=True)
         if not (line := sys.stdin.readline()):
             sys.exit()
@@ -35,7 +35,7 @@ class Turns:
 class Speed(NamedTuple):
     per_cpu_second: float
     per_wall_second: float
-    start_seconds: float  # of CPU, before the first turn
+    start_seconds: float  # of wall time: starting, compiling and one iteration
 
 
 def race(commands: Sequence[Sequence[str]], seconds: float, turns: int) -> list[Speed]:
@@ -43,8 +43,10 @@ def race(commands: Sequence[Sequence[str]], seconds: float, turns: int) -> list[
     with ExitStack() as stack:
         trainers, starts = [], []
         for command in commands:
+            began = time.perf_counter()
             trainers.append(subprocess.Popen(command, stdin=-1, stdout=-1, text=True))
-            starts.append(_reading(stack.enter_context(trainers[-1]))[1])
+            _reading(stack.enter_context(trainers[-1]))
+            starts.append(time.perf_counter() - began)
         rounds = [[_turn(trainer, seconds) for trainer in trainers] for _ in range(1 + turns)]
     return [
         Speed(*map(statistics.median, zip(*speeds, strict=True)), start)

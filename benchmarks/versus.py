@@ -31,7 +31,8 @@ class Row(NamedTuple):
 QMIX = "learner=qmix optim.kind=adam optim.lr=0.001 train.envs=80 q.batch=80 q.mixer=48"
 MAPPO = "learner=mappo optim.kind=adam optim.lr=0.002 ppo.epochs=4 ppo.minibatches=4"
 WIDE = "model.width=160 model.embedding=160 model.head=160"
-VMAS = "env.n_agents=3 env.shared_rew=false train.envs=120 optim.kind=adam model.memory=gru model.head=64"
+VMAS = "env.n_agents=3 env.shared_rew=false train.envs=120 optim.kind=adam model.head=64"
+VMAS += " model.memory=gru"
 NARROW = ("float32",)  # bfloat16 is the slower at a width of 64
 ADD_RATES = {"easy": 0.3, "medium": 0.2, "hard": 0.05}
 
@@ -70,7 +71,7 @@ def main() -> None:
     parser.add_argument("--turns", type=int, default=3)
     args = parser.parse_args()
     print(
-        "| Work | Trainer | Per CPU-s | Per wall s | Start, CPU s | Ratios |",
+        "| Work | Trainer | Per CPU-s | Per wall s | Start, s | Ratios |",
         "|---" * 6 + "|",
         sep="\n",
     )

@@ -6,6 +6,7 @@ shape, so it gets only large products, with their rows rounded to one of a few c
 """
 
 import functools
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -21,6 +22,8 @@ LARGE = 1_500_000  # multiplications, from which oneDNN repays its call
 _APART = 8 * LARGE  # and from which it also repays a backward pass in Python
 _WIDE = 32  # narrower layers, such as heads, gain nothing from bfloat16
 
+# A wide network has more shapes than the 1,024 kernels that oneDNN would keep.
+os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "8192")
 _PRODUCTS: Any = getattr(torch.backends.mkldnn, "matmul")  # noqa: B009
 _fused_type: ContextVar[torch.dtype | None] = ContextVar("fused_type", default=None)
 

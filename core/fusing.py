@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from commrl.core.compiling import Axes, Function, compiled
+from commrl.core.compiling import Axes, Function, compiled, say_once
 
 # The varying sizes while tracing. They are primes, so as not to be taken for a width.
 _TRACED = {"steps": 211, "rows": 419}
@@ -41,9 +41,12 @@ class Fused:
 
     def forward(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         """The module's outputs, and then what it kept."""
+        tensors = (*inputs, *self.weights)
         if None not in self._kernels:
-            self._kernels[None] = _kernel("forward", self._forward, *self._examples(inputs))
-        return self._kernels[None](*inputs, *self.weights)
+            self._kernels[None] = _kernel(
+                "forward", self._forward, *self._examples(inputs), tensors
+            )
+        return self._kernels[None](*tensors)
 
     def backward(
         self,
@@ -53,9 +56,12 @@ class Fused:
         wanted: tuple[int, ...],
     ) -> Sequence[Tensor]:
         """From the outputs' `grads` to those of the `wanted` among the inputs and weights."""
+        tensors = (*inputs, *self.weights, *known, *grads)
         if wanted not in self._kernels:
-            self._kernels[wanted] = self._backward_kernel(inputs, len(grads), wanted)
-        return self._kernels[wanted](*inputs, *self.weights, *known, *grads)
+            self._kernels[wanted] = _kernel(
+                "backward", *self._backward(inputs, len(grads), wanted), tensors
+            )
+        return self._kernels[wanted](*tensors)
 
     def _call(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         weights = dict(zip(self._names, tensors[self._inputs :], strict=True))
@@ -72,9 +78,9 @@ class Fused:
             outputs = self._call(tensors)
         return [x.contiguous() for x in (*outputs, *known)]
 
-    def _backward_kernel(
+    def _backward(
         self, inputs: Sequence[Tensor], outputs: int, wanted: tuple[int, ...]
-    ) -> Function:
+    ) -> tuple[Function, list[Tensor], Axes]:
         def backward(*tensors: Tensor) -> Sequence[Tensor]:
             given = [x.detach().requires_grad_(i in wanted) for i, x in enumerate(tensors[:count])]
             known = iter(tensors[count:-outputs])
@@ -91,9 +97,7 @@ class Fused:
         count, results = len(examples), self._forward(*examples)
         later = [x.clone() for x in (*results[outputs:], *results[:outputs])]
         names = {size: name for name, size in _TRACED.items()}
-        return _kernel(
-            "backward", backward, examples + later, axes + [names[len(x)] for x in later]
-        )
+        return backward, examples + later, axes + [names[len(x)] for x in later]
 
     def _examples(self, inputs: Sequence[Tensor]) -> tuple[list[Tensor], list[str | None]]:
         with torch.inference_mode(False):
@@ -104,7 +108,9 @@ class Fused:
         return examples, self._axes
 
 
-def _kernel(name: str, function: Function, examples: list[Tensor], axes: Axes) -> Function:
+def _kernel(
+    name: str, function: Function, examples: list[Tensor], axes: Axes, real: Sequence[Tensor]
+) -> Function:
     """Known on disk by the operations that it traces to, so no edit can leave it stale."""
 
     def traced(mode: Any) -> Any:
@@ -117,7 +123,23 @@ def _kernel(name: str, function: Function, examples: list[Tensor], axes: Axes) -
     with torch.inference_mode(False), torch.random.fork_rng([]):
         graph = traced("real")
     identity = graph.code, [constant.tolist() for constant in graph.buffers()]
-    return compiled(name, identity, for_any_size, examples, axes) or function
+    fast = compiled(name, identity, for_any_size, examples, axes)
+    if fast and not _agree(fast, function, real):
+        say_once("Running uncompiled, which is slower: the compiler's result was wrong")
+        return function
+    return fast or function
+
+
+def _agree(fast: Function, plain: Function, tensors: Sequence[Tensor]) -> bool:
+    """Loosely, since rounding may tip a choice or two. A compiler's fault is rarely subtle."""
+    results = []
+    for function in (fast, plain):
+        with torch.random.fork_rng([]):
+            results.append([x.float() for x in function(*tensors)])
+    return all(
+        ((ours - right).abs() > 0.05 * right.abs().max() + 1e-6).sum() <= 1 + right.numel() / 10
+        for ours, right in zip(*results, strict=True)
+    )
 
 
 @contextmanager

@@ -25,6 +25,8 @@ LIMIT = 100  # steps; scenarios have no limit of their own
 class ScenarioTask(OutsideTask):
     """The time limit is commrl's, because VMAS would report its own as a termination."""
 
+    deaths = False
+
     def describe(self) -> Description:
         self._streams = [torch.get_rng_state(), np.random.get_state(), random.getstate()]
         given = self.source.arguments

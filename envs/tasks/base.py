@@ -63,7 +63,8 @@ class Task(ABC):
     lends = False  # so costly to start that evaluation borrows training's, between collections
     eval_batch: int | None = EVAL_BATCH  # episodes evaluated at once; None: as in training
     skips_idle = False  # a step costs enough to repay giving it the running environments alone
-    births = True  # if `lives` is overridden: a life may begin after an episode's first step
+    # With `lives` overridden, a slot may be empty, and a life may begin after the first step.
+    deaths = births = True
     stats: tuple[str, ...] = ()  # world entries that evaluation reports
 
     def __init__(self, options: Any, device: torch.device) -> None:

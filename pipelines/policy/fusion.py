@@ -45,7 +45,9 @@ class Fusion:
 
     def graph(self, graph: Graph, dense: Collection[Node] = ()) -> Graph:
         once = [node for node in graph.nodes if self.shared.issuperset(node.reads)]
-        return living_only(graph, [*dense, *once]) if self.deaths else graph
+        # Gathering a few values each gains nothing, and trips the compiler.
+        narrow = [node for node in graph.nodes if keys.ACTION_MEAN in node.reads]
+        return living_only(graph, [*dense, *once, *narrow]) if self.deaths else graph
 
     def seen(self, observation: Any) -> Any:
         return observation if self.looks_up else compact.dense(observation, self.obs_size)

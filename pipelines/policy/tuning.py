@@ -34,7 +34,7 @@ def fusion_for(policy: Policy, config: Config, env: TaskEnv) -> Fusion | None:
         return None
     precision = config.train.precision
     halved = precision == "bfloat16" or (precision == "auto" and config.model.width >= WIDE)
-    deaths = type(env.task).lives is not Task.lives
+    deaths = env.task.deaths and type(env.task).lives is not Task.lives
     births = deaths and env.task.births
     observation = env.observation_spec[keys.OBSERVATION].zero()
     return Fusion(

@@ -143,3 +143,15 @@ def test_only_long_runs_compile_and_a_users_part_is_never_traced(uncompiled):
     loss_for(config, env, policy)(episodes)
     # Its decisions are stored, so learning is still fused.
     assert [bool(plan) for plan in policy._fused.values()] == [False, True]
+
+
+def test_a_kernel_that_computes_something_else_is_not_used(monkeypatch, caplog):
+    monkeypatch.setattr(fusing, "compiled", lambda *_: lambda x, *weights: [x + 1])
+    layer, x = Doubling(), torch.randn(50, 3)
+    assert fusing.Fused(layer, ["steps"]).forward([x])[0].equal(2 * x)
+    assert "the compiler's result was wrong" in caplog.text
+
+
+class Doubling(torch.nn.Module):
+    def forward(self, x):
+        return [2 * x]
