@@ -32,7 +32,7 @@ QMIX = "learner=qmix optim.kind=adam optim.lr=0.001 train.envs=80 q.batch=80 q.m
 MAPPO = "learner=mappo optim.kind=adam optim.lr=0.002 ppo.epochs=4 ppo.minibatches=4"
 WIDE = "model.width=160 model.embedding=160 model.head=160"
 VMAS = "env.n_agents=3 env.shared_rew=false train.envs=120 optim.kind=adam model.head=64"
-VMAS += " model.memory=gru"
+VMAS += " model.memory=gru model.embedding=0"
 NARROW = ("float32",)  # bfloat16 is the slower at a width of 64
 ADD_RATES = {"easy": 0.3, "medium": 0.2, "hard": 0.05}
 

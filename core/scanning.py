@@ -18,8 +18,8 @@ class Scan:
 
     state: Sequence[Tensor]  # zeros, as the first step reads it
     splits: Sequence[list[int]]  # for each input, its rows at each time
-    sizes: list[int]  # the rows of the state and the outputs at each time; the state's never grow
-    outputs: int
+    sizes: list[int]  # the state's rows, which never grow
+    outputs: Sequence[list[int]]  # and each output's
     contexts: Sequence[AbstractContextManager[None]]  # to run each time's step in
     cut: int | None = None  # gradients stop every this many steps
 
@@ -33,7 +33,7 @@ class _Scan(torch.autograd.Function):
     def forward(ctx: Any, scan: Scan, step: Fused, *tensors: Tensor) -> tuple[Tensor, ...]:
         pieces = [x.detach().split(split) for split, x in zip(scan.splits, tensors, strict=False)]
         state, history, ctx.kept, learns = scan.state, [], [], any(ctx.needs_input_grad)
-        carried, made, before = len(state), len(state) + scan.outputs, scan.sizes[0]
+        carried, made, before = len(state), len(state) + len(scan.outputs), scan.sizes[0]
         for size, context, *now in zip(scan.sizes, scan.contexts, *pieces, strict=True):
             inputs = [*(state if size == before else (x[:size] for x in state)), *now]
             with context:
@@ -51,7 +51,7 @@ class _Scan(torch.autograd.Function):
         scan, needs = ctx.scan, ctx.needs_input_grad[2:]
         carried, given = len(scan.state), sum(needs[: len(scan.splits)])
         wanted = tuple(i for i, needed in enumerate([*[True] * carried, *needs]) if needed)
-        pieces = [grad.contiguous().split(scan.sizes) for grad in grads]
+        pieces = [x.contiguous().split(rows) for x, rows in zip(grads, scan.outputs, strict=True)]
         later: Sequence[Tensor] = []
         totals: list[Tensor] = []
         history, after = [], 0

@@ -145,14 +145,18 @@ class FusedActing:
 
 
 class FusedUnroll:
-    """`Unroll`, with all that leads to or from the state inside the time loop.
+    """`Unroll` with a compiled loop. If `whole`, all that leads to or from the state is in it.
 
-    One step's rows stay in the cache from layer to layer, which whole episodes' would not.
+    Many rows then stay in the cache from layer to layer. Few rows would not repay the calls.
     """
 
-    def __init__(self, graph: Graph, wanted: Sequence[Key], fusion: Fusion) -> None:
+    def __init__(self, graph: Graph, wanted: Sequence[Key], fusion: Fusion, whole: bool) -> None:
         graph = fusion.graph(graph)
         self._plan = plan = Unroll(graph, wanted, replay=True)
+        if not whole:
+            self._step = Step(graph, plan.loop, list(plan.carried), plan.gathered, fusion)
+            self._early, self._late = plan.before, plan.after
+            return
         recurrent = [slot for node in (*plan.loop, *plan.after) for slot in node.writes]
         inside = graph.sources(recurrent, replay=True, across_steps=True)
         looking = _looking(inside, fusion)
@@ -160,7 +164,7 @@ class FusedUnroll:
         made = [slot for slot in wanted if any(slot in node.writes for node in inside)]
         self._step = Step(graph, inside, list(plan.carried), made, fusion)
         outside = [*self._step.given, *(slot for slot in wanted if slot not in made)]
-        self._early = graph.sources(outside, replay=True, across_steps=False)
+        self._early, self._late = graph.sources(outside, replay=True, across_steps=False), []
 
     def __call__(self, packing: Packing, cut: int | None = None) -> dict[Key, Any]:
         step, fusion = self._step, self._step.fusion
@@ -172,11 +176,16 @@ class FusedUnroll:
         if fusion.deaths:
             values[ROWS], looped[ROWS], counts = packing.living
         run(self._early, values)
-        splits = [counts if is_living(slot) else packing.sizes for slot in step.given]
+        splits, outputs = (
+            [counts if is_living(slot) else packing.sizes for slot in slots]
+            for slots in (step.given, step.wanted)
+        )
         state, contexts = step.first_state(packing.sizes[0]), list(map(step.backend, counts))
-        scan = Scan(state, splits, packing.sizes, len(step.wanted), contexts, cut)
+        scan = Scan(state, splits, packing.sizes, outputs, contexts, cut)
         results = scan(step.fused, [(values | looped)[slot] for slot in step.given])
-        return values | dict(zip(step.wanted, results, strict=True))
+        values.update(zip(step.wanted, results, strict=True))
+        run(self._late, values)
+        return values
 
 
 class _Stateless(nn.Module):
@@ -208,5 +217,5 @@ class OnSteps:
         sizes += [rounded_up(left := count - sum(sizes), 2 * self.BLOCK + 1)]
         if extra := sizes[-1] - left:
             inputs = tuple(torch.cat([x, x.new_zeros(extra, *x.shape[1:])]) for x in inputs)
-        plan = Scan([], [sizes] * len(inputs), sizes, 1, [products.OneDNN()] * len(sizes))
+        plan = Scan([], [sizes] * len(inputs), sizes, [sizes], [products.OneDNN()] * len(sizes))
         return plan(self._fused[module], inputs)[0][:count]

@@ -33,6 +33,8 @@ RECORDED = (
 )
 # With fewer of the agents alive than this, leaving out the rest repays moving rows about.
 SPARSE_BELOW = 0.6
+# From this many agents in a batch's step, a compiled loop takes in the layers around it.
+WHOLE_FROM = 200
 
 State = dict[Key, Tensor]
 
@@ -146,7 +148,7 @@ class Policy(TensorDictModuleBase):
         self, packing: Packing, wanted: Sequence[Key], cut_gradients: int | None = None
     ) -> Unrolled:
         wanted = [key for key in wanted if self.writes(key)]
-        plan = self._fused_plan(wanted) if packing.rounded else None
+        plan = self._fused_plan(wanted, packing.sizes[0]) if packing.rounded else None
         if not plan:
             alive = packing[keys.ALIVE]
             sparse = alive.is_cpu and alive.float().mean().item() < SPARSE_BELOW
@@ -154,12 +156,13 @@ class Policy(TensorDictModuleBase):
         values = plan(packing, cut_gradients)
         return Unrolled({key: values[key] for key in wanted}, packing)
 
-    def _fused_plan(self, wanted: list[Key]) -> Any:
-        if (name := tuple(wanted)) not in self._fused:
-            assert self.fusion is not None
+    def _fused_plan(self, wanted: list[Key], episodes: int) -> Any:
+        assert self.fusion is not None
+        whole = episodes * self.fusion.agents >= WHOLE_FROM
+        if (name := (whole, *wanted)) not in self._fused:
             plan = self._plan(wanted, replay=True)
             fuses = plan.carried and can_fuse([*plan.before, *plan.loop, *plan.after])
-            self._fused[name] = fuses and FusedUnroll(self.graph, wanted, self.fusion)
+            self._fused[name] = fuses and FusedUnroll(self.graph, wanted, self.fusion, whole)
         return self._fused[name]
 
     @torch.no_grad()

@@ -32,6 +32,11 @@ def uncompiled(monkeypatch):
     monkeypatch.setattr(fusing, "_kernel", lambda name, function, *rest: function)
 
 
+@pytest.fixture(params=[0, 1000], ids=["whole", "loop"])
+def either_plan(request, monkeypatch):
+    monkeypatch.setattr("commrl.pipelines.policy.policy.WHOLE_FROM", request.param)
+
+
 def fused(method, task, *settings):
     config, env, policy = build(method, task, ON, {"env": quick_options(task)}, *settings)
     policy.adapt(play(env, policy, explore=True))
@@ -75,15 +80,18 @@ def assert_same_as_plain(config, env, policy, tolerance=2e-4):
         acted = episodes[keys.ALIVE].squeeze(-1) & seen.unsqueeze(-1)
         again = policy.unroll(episodes, [policy.head])[policy.head]
         assert_close(episodes[policy.head][acted], again[acted], atol=tolerance, rtol=tolerance)
-        chosen = episodes[keys.ACTION_MASK].gather(-1, episodes[keys.ACTION].unsqueeze(-1))
-        assert chosen[episodes[keys.VALID].squeeze(-1)].all()
+        if not env.task.continuous:
+            chosen = episodes[keys.ACTION_MASK].gather(-1, episodes[keys.ACTION].unsqueeze(-1))
+            assert chosen[episodes[keys.VALID].squeeze(-1)].all()
         policy.fusion = fusion
 
 
 @pytest.mark.parametrize(("method", "learner"), PAIRS)
-def test_every_method_learns_the_same_fused(uncompiled, method, learner):
+def test_every_method_learns_the_same_fused(uncompiled, either_plan, method, learner):
     task = "combat/3m" if learner in ("qmix", "mappo") else "traffic-junction/easy"
-    assert_same_as_plain(*fused(method, task, {"learner": learner, "env.horizon": 25}))
+    assert_same_as_plain(
+        *fused(method, task, {"learner": learner, "env.horizon": 25 if "combat" in task else 8})
+    )
 
 
 @pytest.mark.parametrize(
@@ -93,17 +101,22 @@ def test_every_method_learns_the_same_fused(uncompiled, method, learner):
         ("gin", "predator-prey/easy", SHORT | {"preset": "paper"}),
         ("immac", "predator-prey/medium", {"env.horizon": 6}),
         ("tarmac", "traffic-junction/hard", {"env.horizon": 12, "env.add_rate": 0.3}),
+        ("commnet", "vmas/navigation", {"env.horizon": 4}),
         ("commnet", "beacon", LINK | {"message.rounds": 2}),
     ],
 )
-def test_presets_wide_inputs_and_links_learn_the_same_fused(uncompiled, method, task, settings):
+def test_presets_wide_inputs_and_links_learn_the_same_fused(
+    uncompiled, either_plan, method, task, settings
+):
     assert_same_as_plain(*fused(method, task, settings))
 
 
-def test_the_compiled_step_gives_the_plain_results():
+def test_the_compiled_step_gives_the_plain_results(monkeypatch, caplog):
+    monkeypatch.setattr("commrl.pipelines.policy.policy.WHOLE_FROM", 0)
     assert_same_as_plain(
         *fused("immac", "combat/3m", {"learner": "reinforce", "pg.critic": "local"})
     )
+    assert "uncompiled" not in caplog.text
 
 
 @pytest.mark.skipif(not products.has_bfloat16(), reason="the processor has no bfloat16")
