@@ -72,10 +72,10 @@ class Quantiser(Coder):
         ordered = packets[:: len(packets) // _RANGE_SAMPLES + 1].sort(0).values
         cuts, errors = [int(tail * len(ordered)) for tail in _TAILS], []
         for cut in cuts:
-            self.low, self.high = ordered[cut], ordered[-1 - cut]
+            self.low[:], self.high[:] = ordered[cut], ordered[-1 - cut]
             errors.append((self.decode(self.encode(ordered)) - ordered).square().sum(0))
         best = torch.tensor(cuts, device=ordered.device)[torch.stack(errors).argmin(0)][None]
-        self.low, self.high = ordered.gather(0, best)[0], ordered.flip(0).gather(0, best)[0]
+        self.low[:], self.high[:] = ordered.gather(0, best)[0], ordered.flip(0).gather(0, best)[0]
 
 
 class Codebook(Coder):
@@ -103,7 +103,7 @@ class Codebook(Coder):
             nearest = self.encode(packets).squeeze(-1)
             count = nearest.bincount(minlength=len(self.words)).unsqueeze(-1)
             total = torch.zeros_like(self.words).index_add_(0, nearest, packets)
-            self.words = (total / count.clamp(min=1)).where(count > 0, self.words)
+            self.words[:] = (total / count.clamp(min=1)).where(count > 0, self.words)
             self._reuse((count == 0).nonzero()[:, 0], packets, nearest)
 
     def _reuse(self, unused: Tensor, packets: Tensor, nearest: Tensor) -> None:

@@ -99,8 +99,9 @@ def _load(path: Path, build: Callable[[], None]) -> Function | None:
                     build()
         # The public loader first spends 2 s on trial compilations to name the processor.
         loader = torch._C._aoti.AOTIModelPackageLoader(str(path), "model", False, 1, -1)
-    except (RuntimeError, OSError) as error:
-        say_once(f"Running uncompiled, which is slower: {str(error).strip().splitlines()[0]}")
+    except Exception as error:  # compiling is a speed-up, never a requirement
+        cause = str(error).strip().partition("\n")[0]
+        say_once(f"Running uncompiled, which is slower: {cause}")
         return None
     return lambda *given: loader.boxed_run(list(given))
 

@@ -143,5 +143,6 @@ class EpisodeCollector(Collector):
     def rollout(self) -> TensorDictBase:
         if self.pre_collect_hook is not None:
             self.pre_collect_hook()
+        self.policy.check_fusion()
         explore = self.exploration_type == ExplorationType.RANDOM
         return play(self.env, self.policy, explore, self.max_steps, self.lasting, training=explore)

@@ -62,6 +62,19 @@ def can_fuse(nodes: Sequence[Node]) -> bool:
     )
 
 
+def taken_as_fixed(policy: nn.Module) -> list[Any]:
+    """The numbers and names in our own parts, and which tensors hold their weights."""
+    facts: list[Any] = []
+    for module in policy.modules():
+        if type(module).__module__.startswith(_OWN):
+            public = (
+                x for name, x in vars(module).items() if name[0] != "_" and name != "training"
+            )
+            facts += [x for x in public if isinstance(x, int | float | str)]
+            facts += map(id, [*module.parameters(False), *module.buffers(False)])
+    return facts
+
+
 class Step(nn.Module):
     """`nodes`, from the state and what else they read to the next state and `wanted`."""
 

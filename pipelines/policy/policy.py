@@ -12,9 +12,16 @@ from torchrl.data import Composite, Unbounded
 from torchrl.envs import EnvBase, TensorDictPrimer
 
 from commrl.core import keys
+from commrl.core.compiling import say_once
 from commrl.core.errors import InputError
 from commrl.core.keys import Key
-from commrl.pipelines.policy.fusion import FusedActing, FusedUnroll, Fusion, can_fuse
+from commrl.pipelines.policy.fusion import (
+    FusedActing,
+    FusedUnroll,
+    Fusion,
+    can_fuse,
+    taken_as_fixed,
+)
 from commrl.pipelines.policy.graph import Graph, Node, run
 from commrl.pipelines.policy.living import living_only
 from commrl.pipelines.policy.packing import Packing, Unrolled
@@ -62,6 +69,7 @@ class Policy(TensorDictModuleBase):
         self._acting = graph.sources(urgent, replay=False, across_steps=False)
         self._kept: list[Key] = []
         self.fusion: Fusion | None = None  # set, it has training run compiled steps
+        self._attributes: list[Any] = []
         self._fused: dict[Any, Any] = {}
         self.keep(*(key for key in outputs if key in RECORDED or key in graph.stored))
         self._adaptive = [node for node in graph.nodes if hasattr(node.module, "adapt")]
@@ -142,7 +150,17 @@ class Policy(TensorDictModuleBase):
 
     def packing(self, episodes: TensorDictBase) -> Packing:
         """For a loss. It gets any compiled step, and must mask what comes back for padding."""
+        self.check_fusion()
         return Packing(episodes, rounded=self.fusion is not None and len(episodes) > 1)
+
+    def check_fusion(self) -> None:
+        """Stop using compiled steps if a part's attribute has changed, since they would miss it."""
+        if self.fusion:
+            now = taken_as_fixed(self)
+            self._attributes = self._attributes or now
+            if now != self._attributes:
+                say_once("Running uncompiled from here, because an attribute of a part has changed")
+                self.fusion = None
 
     def unroll_packed(
         self, packing: Packing, wanted: Sequence[Key], cut_gradients: int | None = None

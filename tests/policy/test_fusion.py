@@ -7,9 +7,10 @@ import torch
 from support import PAIRS, SMALL, assert_same_run, build, quick_options
 from torch.testing import assert_close
 
-from commrl.components import OpenGate, products
+from commrl.components import OpenGate, RandomGate, products
 from commrl.core import fusing, keys
 from commrl.pipelines.learning import (
+    EpisodeCollector,
     EpisodeQLoss,
     MAPPOLoss,
     ReinforceLoss,
@@ -62,12 +63,12 @@ def terms_and_gradients(loss, episodes):
 
 
 def assert_same_as_plain(config, env, policy, tolerance=2e-4):
-    loss = loss_for(config, env, policy)
     policy.keep(policy.head)
     for count in (11, 7):  # one step must serve any size
+        loss = loss_for(config, env, policy)
         episodes = play(env, policy, explore=True, training=True)[:count]
         ours = terms_and_gradients(loss, episodes)
-        assert len(policy._fused) == 2 and all(policy._fused.values())
+        assert policy.fusion and len(policy._fused) == 2 and all(policy._fused.values())
         fusion, policy.fusion = policy.fusion, None
         assert_close(
             ours,
@@ -84,6 +85,7 @@ def assert_same_as_plain(config, env, policy, tolerance=2e-4):
             chosen = episodes[keys.ACTION_MASK].gather(-1, episodes[keys.ACTION].unsqueeze(-1))
             assert chosen[episodes[keys.VALID].squeeze(-1)].all()
         policy.fusion = fusion
+        policy.adapt(episodes)  # new thresholds and codes must reach the step
 
 
 @pytest.mark.parametrize(("method", "learner"), PAIRS)
@@ -102,6 +104,8 @@ def test_every_method_learns_the_same_fused(uncompiled, either_plan, method, lea
         ("immac", "predator-prey/medium", {"env.horizon": 6}),
         ("tarmac", "traffic-junction/hard", {"env.horizon": 12, "env.add_rate": 0.3}),
         ("commnet", "vmas/navigation", {"env.horizon": 4}),
+        ("immac", "beacon", {"channel.codebook": 3, "channel.budget": 2, "gate.kind": "learned"}),
+        ("gin", "predator-prey/easy", {"env.prey_is_agent": True, "env.horizon": 4}),
         ("commnet", "beacon", LINK | {"message.rounds": 2}),
     ],
 )
@@ -168,3 +172,11 @@ def test_a_kernel_that_computes_something_else_is_not_used(monkeypatch, caplog):
 class Doubling(torch.nn.Module):
     def forward(self, x):
         return [2 * x]
+
+
+def test_changing_a_parts_attribute_ends_the_fusing(uncompiled):
+    _, env, policy = fused("immac", "beacon", {"gate.kind": "random", "gate.rate": 0})
+    batches = iter(EpisodeCollector(env, policy))
+    assert not next(batches)[keys.SENT].any() and policy.fusion
+    next(part for part in policy.modules() if isinstance(part, RandomGate)).rate = 1
+    assert next(batches)[keys.SENT].all() and not policy.fusion

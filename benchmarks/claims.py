@@ -1,0 +1,220 @@
+"""The papers' claims in docs/results.md, from the per-seed files in docs/data.
+
+python benchmarks/claims.py [DIR]
+
+It rebuilds the page's tables and its figure. Given DIR, it first rewrites those files from the
+studies that `commrl reproduce NAME --out DIR/NAME` left there.
+"""
+
+import csv
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
+
+from commrl.pipelines.report.results import read_results
+from commrl.pipelines.report.statistics import Estimate, mean_interval
+from commrl.recipes.papers import STUDIES
+
+DOCS = Path(__file__).parents[1] / "docs"
+SCORES, CURVES = ("return", "success", "send_rate"), ("true_reports", "synchrony")
+FIVE = "combat/5m_vs_6m"
+# The GIN paper's Table 1. Its scale is not ours, so only its order is a claim.
+GIN_METHODS = ("silent", "commnet", "ic3net", "gin", "curious-gin")
+GIN_PAPER = {
+    "predator-prey/easy-competitive": (-4.97, -4.30, -2.44, -2.34, -2.61),
+    "predator-prey/hard-competitive": (-1.92, -1.54, -1.03, -0.69, -1.04),
+    "traffic-junction/easy": (-22.32, -6.86, -4.35, -5.39, -3.93),
+    "traffic-junction/medium": (-47.91, -26.63, -17.54, -13.30, -12.83),
+    "traffic-junction/hard": (-819.97, -463.91, -216.31, -195.29, -132.60),
+}
+IMMAC_GATE = {1: 70.7, 0.565: 76.5, 0.448: 77.8, 0: 58.2}  # the paper's wins by send rate
+
+Table = list[list[str]]
+
+
+def collect(study: str, folder: Path) -> None:
+    runs, curves = [], []
+    for task, group in read_results(folder).groups.items():
+        for method, seeds in group.items():
+            for seed, run in seeds.items():
+                named = {"task": task, "method": method, "seed": seed}
+                paid = [curve for name, curve in run.curves.items() if "synchrony/" in name]
+                scores = {name: run.scores[name] for name in SCORES}
+                last = {"synchrony": paid[-1][-1] if paid else ""}
+                runs.append(named | {"frames": run.settings["frames"]} | scores | last)
+                if paid:
+                    open_gates = run.curves.get("honest_send_rate", run.curves["true_reports"])
+                    for frames, *point in zip(
+                        run.curves["frames"], open_gates, paid[-1], strict=True
+                    ):
+                        curves.append(
+                            named | {"frames": int(frames)} | dict(zip(CURVES, point, strict=True))
+                        )
+    for name, rows in {study: runs, f"{study}-curves": curves * (study != "gin-preset")}.items():
+        if rows:
+            with (DOCS / "data" / f"{name}.csv").open("w", newline="") as file:
+                writer = csv.writer(file, lineterminator="\n")
+                writer.writerows([rows[0], *(map(_short, row.values()) for row in rows)])
+
+
+def _short(value: Any) -> Any:
+    return f"{value:.5g}" if isinstance(value, float) else value
+
+
+def read(name: str) -> list[dict[str, str]]:
+    return list(csv.DictReader((DOCS / "data" / f"{name}.csv").read_text().splitlines()))
+
+
+def distinct(rows: Iterable[dict[str, str]], column: str) -> list[str]:
+    return list(dict.fromkeys(row[column] for row in rows))
+
+
+def seeds(study: str, task: str, method: str, score: str | None = None) -> np.ndarray:
+    """In order of seed. Battles are scored in wins per hundred, and other tasks by return."""
+    score = score or ("success" if task.startswith("combat/") else "return")
+    rows = [row for row in read(study) if (row["task"], row["method"]) == (task, method)]
+    values = [float(row[score] or "nan") for row in sorted(rows, key=lambda row: row["seed"])]
+    return np.array(values) * (100 if score == "success" else 1)
+
+
+def shown(values: np.ndarray, task: str, sign: str = "") -> str:
+    digits = 0 if task.startswith("combat/") else 2 if np.abs(values).max() > 0.5 else 3
+    value, low, high = (round(float(x), digits) + 0.0 for x in mean_interval(values))
+    return f"{value:{sign}.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
+
+
+def judged(differences: np.ndarray, task: str, claimed: float = 1) -> str:
+    """Paired differences, and whether they have the `claimed` sign."""
+    found: Estimate = mean_interval(np.sign(claimed) * differences)
+    verdict = (
+        "**holds**" if found.low > 0 else "**does not hold**" if found.high <= 0 else "undecided"
+    )
+    return f"{shown(differences, task, '+')}{'†' * (claimed < 0)}, {verdict}"
+
+
+def matrix(study: str, pairs: Sequence[tuple[str, str]]) -> Table:
+    """Each method's score on each task, and then the claims that one method beats another."""
+    runs = read(study)
+    budgets = {row["task"]: int(row["frames"]) for row in runs}
+    table = [["", *(f"`{task}`, {frames:,} frames" for task, frames in budgets.items())]]
+    for method in distinct(runs, "method"):
+        table.append([f"`{method}`", *(shown(seeds(study, t, method), t) for t in budgets)])
+    for first, second in pairs:
+        table.append([f"`{first}` beats `{second}`"])
+        for task in budgets:
+            paper = dict(zip(GIN_METHODS, GIN_PAPER[task], strict=True)) if study == "gin" else None
+            gains = seeds(study, task, first) - seeds(study, task, second)
+            table[-1].append(judged(gains, task, paper[first] - paper[second] if paper else 1))
+    return table
+
+
+def gate() -> Table:
+    table = [["", "Send rate", "Wins", "The paper's"]]
+    paper = {f"immac gate.rate={rate}": str(wins) for rate, wins in IMMAC_GATE.items()}
+    for method in distinct(read("immac-gate"), "method"):
+        rate, wins = (
+            seeds("immac-gate", FIVE, method, score) for score in ("send_rate", "success")
+        )
+        table.append(
+            [f"`{method}`", f"{rate.mean():.2f}", shown(wins, FIVE), paper.get(method, "")]
+        )
+    return table
+
+
+def gate_claims() -> Table:
+    wins = {
+        name: seeds("immac-gate", FIVE, name) for name in distinct(read("immac-gate"), "method")
+    }
+    always, often, gated, never = (wins[f"immac gate.rate={rate}"] for rate in IMMAC_GATE)
+    claims = {
+        "sending on 56% of steps beats always sending": often - always,
+        "sending on 45% beats always sending": gated - always,
+        "always sending beats never sending": always - never,
+        "attention by importance beats a plain mean": gated - wins["plain mean"],
+        "the novelty gate beats a random one": gated - wins["random gate"],
+        "a gate harms TarMAC": seeds("immac", FIVE, "tarmac") - wins["gated tarmac"],
+    }
+    return [["Claim", "Wins gained"], *([name, judged(x, FIVE)] for name, x in claims.items())]
+
+
+def adversary() -> Table:
+    study, scores = "gin-adversary", ("return", "send_rate", "synchrony")
+    (task,), table = (
+        distinct(read(study), "task"),
+        [["", "Honest return", "Honest send rate", "The liar's synchrony"]],
+    )
+    for method in distinct(read(study), "method"):
+        cells = [seeds(study, task, method, score) for score in scores]
+        table.append([f"`{method}`", *("" if np.isnan(x).any() else shown(x, task) for x in cells)])
+    gin, ic3net = (
+        [seeds(study, task, f"{method} liars.kind=learned", score) for score in scores]
+        for method in ("gin", "ic3net")
+    )
+    gains = [judged(gin[i] - ic3net[i], task) for i in range(2)]
+    return [
+        *table,
+        ["`gin` beats `ic3net`, and its liar loses synchrony", *gains, judged(gin[2], task, -1)],
+    ]
+
+
+def presets() -> Table:
+    table = [["", "Task", "Frames", "Default", "`--preset paper`", "The default is better"]]
+    for method in ("immac", "gin"):
+        study = f"{method}-preset"
+        for task, frames in {row["task"]: int(row["frames"]) for row in read(study)}.items():
+            tuned, paper = (seeds(study, task, f"{method} preset={p}") for p in ("tuned", "paper"))
+            scores = [shown(tuned, task), shown(paper, task), judged(tuned - paper, task)]
+            table.append([f"`{method}`", f"`{task}`", f"{frames:,}", *scores])
+    return table
+
+
+def page() -> str:
+    """docs/results.md, with the table under each `<!-- NAME -->` made anew."""
+    both = [("immac-tarmac", "tarmac"), ("immac-tarmac", "immac")]
+    tables = {
+        "immac": matrix("immac", [("tarmac", "silent"), ("immac", "silent"), *both]),
+        "gin": matrix("gin", list(zip(GIN_METHODS[1:], GIN_METHODS, strict=False))),
+    } | {make.__name__: make() for make in (gate, gate_claims, adversary, presets)}
+
+    def filled(marker: re.Match) -> str:
+        heading, *rows = tables[marker[1]]
+        lines = (f"| {' | '.join(row)} |\n" for row in [heading, ["---"] * len(heading), *rows])
+        return f"<!-- {marker[1]} -->\n{''.join(lines)}"
+
+    text = (DOCS / "results.md").read_text(encoding="utf-8")
+    return re.sub(r"<!-- (\w+) -->\n(?:\|.*\n)*", filled, text)
+
+
+def figure() -> Figure:
+    """Every seed's curves, on Predator-Prey easy."""
+    drawn = Figure(figsize=(10, 3.4), layout="constrained")
+    panels = dict(zip(CURVES, drawn.subplots(1, 2), strict=True))
+    rows = [x for name in ("gin", "gin-adversary") for x in read(f"{name}-curves")]
+    rows = [row for row in rows if row["task"] == "predator-prey/easy-competitive"]
+    for colour, method in enumerate(distinct(rows, "method")):
+        for index, seed in enumerate(distinct(rows, "seed")):
+            run = [row for row in rows if (row["method"], row["seed"]) == (method, seed)]
+            for name, axes in panels.items():
+                points = np.array([[row["frames"], row[name]] for row in run], float).T
+                named = method if (index, name) == (0, "synchrony") else None
+                axes.plot(*points, color=f"C{colour}", linewidth=1, label=named)
+    titles = ("Honest agents' share of true reports", "The last agent's synchrony (any liar's)")
+    for axes, title in zip(panels.values(), titles, strict=True):
+        axes.set(title=title, xlabel="frames")
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    drawn.legend(loc="outside right center", frameon=False)
+    return drawn
+
+
+if __name__ == "__main__":
+    for folder in (Path(root, study) for root in sys.argv[1:] for study in STUDIES):
+        if folder.exists():
+            collect(folder.name, folder)
+    (DOCS / "results.md").write_text(page(), encoding="utf-8")
+    figure().savefig(DOCS / "synchrony.png", dpi=90)
