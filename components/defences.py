@@ -73,5 +73,5 @@ class TrimmedMean(Part):
         shape = (*heard.shape[:-1], arrived.shape[-1])
         counted = heard.expand(shape).gather(-2, order.expand(shape))
         rank = counted.cumsum(-2, dtype=torch.int32)
-        middle = (ordered * (counted & (rank > cut) & (rank <= count - cut))).sum(-2, keepdim=True)
+        middle = ordered.where(counted & (rank > cut) & (rank <= count - cut), 0).sum(-2, True)
         return (middle / (count - 2 * cut).clamp(min=1)).where(heard, arrived)

@@ -136,10 +136,12 @@ def _agree(fast: Function, plain: Function, tensors: Sequence[Tensor]) -> bool:
     for function in (fast, plain):
         with torch.random.fork_rng([]):
             results.append([x.float() for x in function(*tensors)])
-    return all(
-        ((ours - right).abs() > 0.05 * right.abs().max() + 1e-6).sum() <= 1 + right.numel() / 10
-        for ours, right in zip(*results, strict=True)
-    )
+    for ours, right in zip(*results, strict=True):
+        sizeable = right.abs() < 1e8  # and not the mark of an illegal action
+        close = (ours - right).abs() <= 0.05 * right.abs().where(sizeable, 0).max() + 1e-6
+        if (sizeable & ~close).sum() > 1 + sizeable.sum() / 10:
+            return False
+    return True
 
 
 @contextmanager

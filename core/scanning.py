@@ -62,7 +62,7 @@ class _Scan(torch.autograd.Function):
                 later = [pad(grad, [0, 0, 0, 0, 0, size - after]) for grad in later]
             own, after = [*later, *(piece[time] for piece in pieces)], size
             with scan.contexts[time]:
-                found = ctx.step.backward(*ctx.kept.pop(), own, wanted)
+                found = ctx.step.backward(*ctx.kept[time], own, wanted)
             later, of_weights = found[:carried], found[carried + given :]
             history.append(found[carried : carried + given])
             if totals:

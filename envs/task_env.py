@@ -63,7 +63,9 @@ class TaskEnv(EnvBase):
         generator = self._generator.get_state()
         return {"device": self.device.type, "generator": generator, "world": dict(self.world)}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any], **torchs_options: Any) -> None:
+        if not state:  # which is what TorchRL's collectors save
+            return
         if state["device"] == self.device.type:
             self._generator.set_state(state["generator"])
         else:

@@ -87,7 +87,7 @@ class OutsideTask(Task):
             found.image,
         )
         self.horizon, self.stats = self.options.horizon or found.limit or UNLIMITED, found.stats
-        self.drops = found.drops
+        self.drops, self.limited = found.drops, bool(self.options.horizon or found.limit)
         sizes = {
             "agents": (self.n_agents, MAX_AGENTS),
             "actions": (self.n_actions, MAX_ACTIONS),
@@ -140,7 +140,7 @@ class OutsideTask(Task):
             action = scaled.where((high - low).isfinite(), action.clamp(low, high))
             action = action.where(world["legal"], -torch.inf)
         new = self._checked(self.stepped(world, action), len(action))
-        if not (self.options.horizon or self.description.limit):
+        if not self.limited:
             running = ~(new["terminated"] | new["truncated"]) & (world["step"] + 1 == UNLIMITED)
             if (running if self.chosen is None else running & self.chosen).any():
                 raise TaskError(

@@ -87,6 +87,9 @@ class PettingZooGame(Game):
         """A multi-discrete mask is an array for each choice, or those end to end."""
         actions = self.description.actions
         counts, flat = actions.spaces[slot].counts, np.hstack(mask) if np.ndim(mask[0]) else mask
+        if isinstance(self._acts[slot], spaces.MultiBinary) and np.size(mask) == len(counts):
+            # 0 and 1 force that value, and 2 leaves it free.
+            flat = (np.ravel(mask)[:, None] != [1, 0]).ravel()
         if len(flat) != sum(counts):
             name = self._names[slot]
             raise TaskError(f"the {MASK} of {name} has {len(flat)} entries, not {sum(counts)}")

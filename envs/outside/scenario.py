@@ -41,10 +41,10 @@ class ScenarioTask(OutsideTask):
             ActionSpace((int(x.n),)) if self._discrete else ActionSpace.between(x.low, x.high)
             for x in env.action_space
         ]
-        names, teams = zip(*((agent.name, agent.adversary) for agent in env.agents), strict=True)
-        return Description(
-            list(names), Actions(spaces), flat.size, limit, flat.image, teams=list(teams)
-        )
+        names = [agent.name for agent in env.agents]
+        # Football's second side is marked only by its name.
+        teams = [agent.adversary or agent.name.startswith("agent_red") for agent in env.agents]
+        return Description(names, Actions(spaces), flat.size, limit, flat.image, teams=teams)
 
     def restarted(self, count: int, generator: Generator) -> World:
         (seed,) = self.seeds(1, generator)

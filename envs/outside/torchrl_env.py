@@ -9,6 +9,7 @@ import torch
 from torch import Generator, Tensor
 from torch.nn.functional import one_hot
 from torchrl.data import Categorical, MultiCategorical, OneHot
+from torchrl.envs import VmasWrapper
 from torchrl.envs.utils import step_mdp
 
 from commrl.core import choices, keys
@@ -53,7 +54,9 @@ class Groups:
         self._flattener = flat = Flattener(shapes, image_side)
         state = env.observation_spec.get(keys.STATE, None)
         size = state.shape[self._axis :].numel() if hasattr(state, "space") else 0
-        limit = next((t.max_steps for t in env.modules() if hasattr(t, "max_steps")), None)
+        limit = min(
+            filter(None, (getattr(t, "max_steps", None) for t in env.modules())), default=None
+        )
         self.description = Description(names, Actions(spaces), flat.size, limit, flat.image, size)
 
     def reset(self, seed: int) -> World:
@@ -116,6 +119,10 @@ class Groups:
                 own = [array.select(self._axis, agent) for array in arrays]
                 self._flattener.write(slot, own, shown["observation"][..., slot, :])
             alive = group.get("alive", group.get("mask", None))
+            if "mask" in group and keys.TRUNCATED in group:
+                # PettingZoo's mask drops those whom a time limit stops, but their value goes on.
+                stopped = group[keys.TRUNCATED] & ~group[keys.TERMINATED]
+                alive = alive | (stopped.view_as(alive) & step[keys.DONE])
             shown["alive"][..., slots] = True if alive is None else alive.reshape(*batch, -1)
             if (reward := group.get("reward", step.get("reward", None))) is not None:
                 shown["reward"][..., slots] = reward.reshape(*batch, -1)
@@ -129,6 +136,9 @@ class Groups:
             shown["state"] = step[keys.STATE].reshape(*batch, -1).float()
         done = step[keys.DONE].reshape(batch)
         shown["terminated"] = step[keys.TERMINATED].reshape(batch).clone()
+        base = getattr(self.env, "base_env", self.env)
+        if isinstance(base, VmasWrapper) and base.max_steps:  # it calls its time limit an end
+            shown["terminated"] &= (base.steps < base.max_steps).view(batch)
         shown["truncated"] = done & ~shown["terminated"]
         if (success := step.get(keys.SUCCESS, None)) is not None:
             shown["success"] = success.reshape(batch).bool().clone()

@@ -62,6 +62,7 @@ class Task(ABC):
     drops = False  # the world has `dropped`, for an episode that the simulator lost
     lends = False  # so costly to start that evaluation borrows training's, between collections
     eval_batch: int | None = EVAL_BATCH  # episodes evaluated at once; None: as in training
+    limited = True  # the horizon is the task's own, and not a stand-in for one
     skips_idle = False  # a step costs enough to repay giving it the running environments alone
     # With `lives` overridden, a slot may be empty, and a life may begin after the first step.
     deaths = births = True

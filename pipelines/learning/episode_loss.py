@@ -23,7 +23,7 @@ class EpisodeLoss(LossModule):
         super().__init__()
         for key in self.needs:
             policy.require(key, type(self).__name__)
-        self.policy, self.returns, self.on_steps = policy, train, OnSteps(policy.fusion)
+        self.policy, self.returns, self.on_steps = policy, train, OnSteps(policy)
 
     def forward(self, episodes: TensorDictBase) -> TensorDictBase:
         wanted = [*self.needs, keys.AUX_LOSS, keys.STATE_GUESS, keys.OBSERVATION_GUESS]

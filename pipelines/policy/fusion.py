@@ -1,6 +1,6 @@
 """Acting and learning with a whole step of the graph as one compiled function."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,7 @@ from commrl.pipelines.policy.unroll import Unroll
 
 _INIT = ("fusion", "is_init")
 _OWN = ("commrl.components", "commrl.pipelines")
+_PLAIN = (nn.Linear, nn.ReLU, nn.Sequential, nn.ModuleList)
 
 
 @dataclass(frozen=True)
@@ -53,13 +54,10 @@ class Fusion:
         return observation if self.looks_up else compact.dense(observation, self.obs_size)
 
 
-def can_fuse(nodes: Sequence[Node]) -> bool:
-    """A user's part may branch on values or change its attributes, so it is never traced."""
-    inner = {type(module).__module__ for node in nodes for module in node.module.modules()}
-    outer = {type(node.module).__module__ for node in nodes}
-    return all(name.startswith(_OWN) for name in outer) and all(
-        name.startswith((*_OWN, "torch.nn.", "tensordict.")) for name in inner
-    )
+def can_fuse(modules: Iterable[nn.Module]) -> bool:
+    """A user's module may branch on values or change its attributes, so it is never traced."""
+    kinds = {type(inner) for module in modules for inner in module.modules()}
+    return all(kind in _PLAIN or kind.__module__.startswith(_OWN) for kind in kinds)
 
 
 def taken_as_fixed(policy: nn.Module) -> list[Any]:
@@ -216,14 +214,14 @@ class OnSteps:
 
     BLOCK = 256  # steps in a call: few enough to stay in the cache, and of one shape
 
-    def __init__(self, fusion: Fusion | None) -> None:
-        self._fusion, self._fused = fusion, dict[nn.Module, Fused]()
+    def __init__(self, policy: Any) -> None:
+        self._policy, self._fused = policy, dict[nn.Module, Fused]()
 
     def __call__(self, module: nn.Module, *inputs: Tensor) -> Tensor:
-        if not (self._fusion and type(module).__module__.startswith(_OWN)):
+        if not (self._policy.fusion and can_fuse([module])):
             return module(*inputs)
         if module not in self._fused:
-            stateless = _Stateless(module, self._fusion.dtype)
+            stateless = _Stateless(module, self._policy.fusion.dtype)
             self._fused[module] = Fused(stateless, ["steps"] * len(inputs))
         count = len(inputs[0])
         sizes = [self.BLOCK] * (count // self.BLOCK - 1)

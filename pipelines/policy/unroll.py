@@ -17,7 +17,7 @@ class Unroll:
     """A plan for computing `wanted`: nodes before the time loop, inside it and after it."""
 
     def __init__(self, graph: Graph, wanted: Sequence[Key], *, replay: bool) -> None:
-        nodes = graph.sources(wanted, replay=replay, across_steps=True)
+        self.nodes = nodes = graph.sources(wanted, replay=replay, across_steps=True)
         read = dict.fromkeys([*wanted, *(slot for node in nodes for slot in node.reads)])
         self.carried = {slot: key for slot, key in graph.carried.items() if slot in read}
         self.widths = graph.widths

@@ -18,14 +18,18 @@ class Checkpoints:
     def __init__(self, folder: RunFolder, config: Config, objects: Mapping[str, Any]) -> None:
         self._folder, self._objects = folder, objects
         self._interval = config.log.checkpoint_seconds
-        self._setup = {"device": config.device, "threads": config.threads} | versions()
-        fusion = objects["policy"].fusion
-        self._setup |= objects["env"].task.how_run() | {"step": fusion.name if fusion else PLAIN}
+        self._fixed = {"device": config.device, "threads": config.threads} | versions()
+        self._fixed |= objects["env"].task.how_run()
         self._saved = time.perf_counter()
 
     @property
     def due(self) -> bool:
         return time.perf_counter() - self._saved >= self._interval
+
+    @property
+    def _setup(self) -> dict[str, Any]:
+        fusion = self._objects["policy"].fusion
+        return self._fixed | {"step": fusion.name if fusion else PLAIN}
 
     def save(self) -> None:
         state = {name: item.state_dict() for name, item in self._objects.items()}

@@ -77,7 +77,7 @@ def play_apart(
     It has a new environment, but borrows the simulator of `like` if that is costly to start.
     """
     seed, name, index = stream
-    fitting = max(1, BATCH_BYTES // (like.step_bytes * like.horizon))
+    fitting = max(1, BATCH_BYTES // (like.step_bytes * (like.horizon if like.task.limited else 1)))
     count = min(most, BATCH, fitting, like.task.eval_batch or config.train.envs)
     with seeding.borrowed_generators(), ExitStack() as stack:
         if like.task.lends:

@@ -205,6 +205,7 @@ def _require_room_to_learn(config: Config, env: TaskEnv, width: int) -> None:
     """
     steps = min(config.train.max_steps or env.horizon, env.horizon) + 1
     episode, seen = 4 * steps * env.n_agents * width, 3 * steps * env.step_bytes
+    seen *= env.task.limited  # or else episodes may be far shorter than their horizon
     collected = seen + episode * (2 if config.value_based else 12)
     require_room("train.envs", config.train.envs, collected, env.device)
     if config.value_based:

@@ -151,3 +151,25 @@ def beacon_scenario():
     from commrl.envs.exposed.as_vmas import Scenario
 
     return Scenario("beacon")
+
+
+def masked_torchrl():
+    from mpe2 import simple_spread_v4 as task
+    from torchrl.envs import PettingZooWrapper
+
+    return PettingZooWrapper(task.parallel_env(max_cycles=4), use_mask=True)
+
+
+def counted_torchrl(num_envs):
+    from torchrl.envs import StepCounter, VmasEnv
+
+    return VmasEnv("navigation", num_envs=num_envs).append_transform(StepCounter(4))
+
+
+class Switches(Dials):
+    def action_space(self, agent):
+        return spaces.MultiBinary(3)
+
+    def reset(self, seed=None, options=None):
+        seen, _ = super().reset(seed)
+        return seen, {name: {"action_mask": np.int8([2, 1, 0])} for name in seen}

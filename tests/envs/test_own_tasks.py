@@ -247,3 +247,22 @@ def test_an_episode_that_never_ends_needs_a_horizon():
     with pytest.raises(TaskError, match=r"not ended after 1,000 steps; set --env.horizon"):
         train("silent", "Broken", *settings)
     assert train("commnet", "Broken", *settings, {"env.horizon": 5})["length"] == 5
+
+
+@pytest.mark.filterwarnings("ignore:PettingZoo in TorchRL")
+@pytest.mark.parametrize("task", ["batched_torchrl", "masked_torchrl", "counted_torchrl"])
+def test_a_time_limit_behind_torchrls_wrappers_ends_no_life(task):
+    env = envs.make(f"own_tasks:{task}", 2)
+    last = env.rollout(9)["next"][:, -1]
+    assert last[keys.TRUNCATED].all() and not last[keys.TERMINATED].any()
+    assert last[keys.ALIVE].all() and env.horizon == (1000 if "masked" in task else 4)
+
+
+def test_a_binary_actions_mask_forces_or_frees_each_value():
+    legal = envs.make("own_tasks:Switches", 1).reset()[keys.ACTION_MASK]
+    assert legal[0, 0].int().tolist() == [1, 1, 0, 1, 1, 0]
+
+
+def test_footballs_sides_are_two_teams():
+    sides = {"ai_red_agents": False, "n_blue_agents": 2, "n_red_agents": 2}
+    assert envs.make("vmas/football", 1, **sides).teams == [0, 0, 1, 1]

@@ -97,3 +97,9 @@ def test_calibration_meets_the_rate_at_once_after_scores_shrink_and_stays_bounde
         0.1, abs=0.02
     )
     assert len(calibration.state_dict()["window"][keys.VALID]) == SAMPLES / (8 * 4)
+
+
+def test_a_collector_loads_its_own_state():
+    collector = EpisodeCollector(*build("silent", "beacon")[1:])
+    collector.load_state_dict(collector.state_dict())
+    assert next(iter(collector))[keys.VALID].sum() == 6 * 8

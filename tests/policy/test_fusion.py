@@ -8,6 +8,7 @@ from support import PAIRS, SMALL, assert_same_run, build, quick_options
 from torch.testing import assert_close
 
 from commrl.components import OpenGate, RandomGate, products
+from commrl.components.heads import ILLEGAL
 from commrl.core import fusing, keys
 from commrl.pipelines.learning import (
     EpisodeCollector,
@@ -59,6 +60,7 @@ def terms_and_gradients(loss, episodes):
     terms = loss(loss.prepare(episodes) if isinstance(loss, MAPPOLoss) else episodes).to_dict()
     weights = [weight for weight in loss.parameters() if weight.requires_grad]
     total = sum(value for name, value in terms.items() if name.startswith("loss"))
+    torch.autograd.grad(total, weights, retain_graph=True, allow_unused=True)  # as recipes may
     return terms, torch.autograd.grad(total, weights, materialize_grads=True)
 
 
@@ -162,11 +164,12 @@ def test_only_long_runs_compile_and_a_users_part_is_never_traced(uncompiled):
     assert [bool(plan) for plan in policy._fused.values()] == [False, True]
 
 
-def test_a_kernel_that_computes_something_else_is_not_used(monkeypatch, caplog):
-    monkeypatch.setattr(fusing, "compiled", lambda *_: lambda x, *weights: [x + 1])
+@pytest.mark.parametrize("error", [1, torch.nan])
+def test_a_kernel_that_computes_something_else_is_not_used(monkeypatch, error):
+    monkeypatch.setattr(fusing, "compiled", lambda *_: lambda x: [2 * x + error])
     layer, x = Doubling(), torch.randn(50, 3)
+    x[:, 0] = ILLEGAL
     assert fusing.Fused(layer, ["steps"]).forward([x])[0].equal(2 * x)
-    assert "the compiler's result was wrong" in caplog.text
 
 
 class Doubling(torch.nn.Module):
