@@ -1,4 +1,4 @@
-"""Random legal play with observations, masks and resets, in frames per CPU-second.
+"""Random legal play with observations, masks and resets, in frames per CPU-second (wall, on a GPU).
 
 python benchmarks/combat_steps.py [MAP ...] [--smax PYTHON]
 
@@ -21,15 +21,16 @@ NOT_IN_SMAX = ("MMM2", "corridor", "2c_vs_64zg")
 
 
 def measure(name: str, args: argparse.Namespace) -> list[float]:
-    env, ours, theirs = envs.make(f"combat/{name}", args.envs), [], []
+    env, ours, theirs = envs.make(f"combat/{name}", args.envs, device=args.device), [], []
     now = env.reset()
 
     def play() -> float:
         nonlocal now
-        began = time.process_time()
+        clock = time.process_time if args.device == "cpu" else time.perf_counter
+        began = clock()
         for _ in range(args.steps):
             _, now = env.step_and_maybe_reset(env.rand_action(now))
-        return args.envs * args.steps / (time.process_time() - began)
+        return args.envs * args.steps / (clock() - began)
 
     play()  # compiles, and puts the episodes out of step
     with ExitStack() as stack:
@@ -53,6 +54,7 @@ def main() -> None:
     parser.add_argument("--smax", metavar="PYTHON")
     parser.add_argument("--envs", type=int, default=256)
     parser.add_argument("--steps", type=int, default=60)
+    parser.add_argument("--device", default="cpu")
     parser.add_argument("--turns", type=int, default=5)
     args = parser.parse_args()
     torch.set_num_threads(1)

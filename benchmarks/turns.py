@@ -54,6 +54,17 @@ def race(commands: Sequence[Sequence[str]], seconds: float, turns: int) -> list[
     ]
 
 
+def together(commands: Sequence[Sequence[str]], seconds: float) -> float:
+    """The summed frames per wall second of trainers that all run at once."""
+    with ExitStack() as stack:
+        opened = (subprocess.Popen(x, stdin=-1, stdout=-1, text=True) for x in commands)
+        trainers = list(map(stack.enter_context, opened))
+        list(map(_reading, trainers))
+        for trainer in trainers:
+            print(seconds, file=trainer.stdin, flush=True)
+        return sum(frames / wall for frames, _, wall in map(_reading, trainers))
+
+
 def _turn(trainer: subprocess.Popen, seconds: float) -> tuple[float, float]:
     print(seconds, file=trainer.stdin, flush=True)
     frames, cpu, wall = _reading(trainer)

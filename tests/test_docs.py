@@ -101,3 +101,9 @@ def test_links_lead_somewhere(root):
     for page in [root / "README.md", *root.glob("docs/*.md")]:
         for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")):
             assert (page.parent / target).exists(), (page, target)
+
+
+def test_the_tests_that_the_docs_name_exist(root):
+    named = re.findall(r"`(test_\w+)`", (root / "docs" / "architecture.md").read_text("utf-8"))
+    source = "".join(path.read_text("utf-8") for path in root.glob("tests/**/test_*.py"))
+    assert len(named) >= 14 and not [name for name in named if f"def {name}(" not in source]
