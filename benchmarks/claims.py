@@ -56,7 +56,10 @@ def collect(study: str, folder: Path) -> None:
                         curves.append(
                             named | {"frames": int(frames)} | dict(zip(CURVES, point, strict=True))
                         )
-    for name, rows in {study: runs, f"{study}-curves": curves * (study != "gin-preset")}.items():
+    for name, rows in {
+        study: runs,
+        f"{study}-curves": curves * (study in ("gin", "gin-adversary")),
+    }.items():
         if rows:
             with (DOCS / "data" / f"{name}.csv").open("w", newline="") as file:
                 writer = csv.writer(file, lineterminator="\n")
@@ -163,6 +166,15 @@ def adversary() -> Table:
     ]
 
 
+def ablation() -> Table:
+    task, table = "traffic-junction/medium", [["", "Return", "Send rate"]]
+    rows = [("gin-ablation", method) for method in distinct(read("gin-ablation"), "method")]
+    for study, method in [("gin", "gin"), *rows]:
+        rate = seeds(study, task, method, "send_rate").mean()
+        table.append([f"`{method}`", shown(seeds(study, task, method), task), f"{rate:.2f}"])
+    return table
+
+
 def presets() -> Table:
     table = [["", "Task", "Frames", "Default", "`--preset paper`", "The default is better"]]
     for method in ("immac", "gin"):
@@ -180,7 +192,7 @@ def page() -> str:
     tables = {
         "immac": matrix("immac", [("tarmac", "silent"), ("immac", "silent"), *both]),
         "gin": matrix("gin", list(zip(GIN_METHODS[1:], GIN_METHODS, strict=False))),
-    } | {make.__name__: make() for make in (gate, gate_claims, adversary, presets)}
+    } | {make.__name__: make() for make in (gate, gate_claims, ablation, adversary, presets)}
 
     def filled(marker: re.Match) -> str:
         heading, *rows = tables[marker[1]]

@@ -58,6 +58,16 @@ ROWS = {
             (f"traffic-junction/{level}", f"env.add_rate={rate}"),
         ]
     },
+    **{
+        f"immac {task.split()[0]}": Row(f"immac {task}", "silent", task, NARROW)
+        for task in [
+            *(
+                f"{task} train.compile=false"
+                for task in ("beacon", "blocker", "predator-prey/easy")
+            ),
+            "combat/5m_vs_6m",
+        ]
+    },
 }
 
 
@@ -78,19 +88,19 @@ def main() -> None:
     for name, row in ROWS.items():
         if not any(fnmatch(name, f"*{pattern}*") for pattern in args.patterns):
             continue
-        ours = [sys.executable, HERE / "our_turns.py", *row.ours.split(), f"device={args.device}"]
-        commands = {
-            p: [*ours, "train.compile=true", f"train.precision={p}"]
-            for p in row.precisions[: 1 if args.device != "cpu" else None]
-        }
-        if peer := getattr(args, row.peer):
-            command = [*shlex.split(peer), *row.arguments.split()]
-            if row.peer == "benchmarl":
-                command = [peer, HERE / "peers/benchmarl_turns.py", row.arguments, args.device]
-            commands[row.peer] = command
+        ours = [sys.executable, HERE / "our_turns.py"]
+        method, task, *settings = row.ours.split()
+        shared = [task, f"device={args.device}", "train.compile=true", *settings]
+        precisions = row.precisions if args.device == "cpu" else NARROW
+        commands = {p: [*ours, method, *shared, f"train.precision={p}"] for p in precisions}
+        if peer := vars(args).get(row.peer, row.peer):
+            commands[row.peer] = {
+                "silent": [*ours, "silent", *shared],
+                "benchmarl": [peer, HERE / "peers/benchmarl_turns.py", row.arguments, args.device],
+            }.get(row.peer, [*shlex.split(peer), *row.arguments.split()])
         speeds = race(list(commands.values()), args.seconds, args.turns)
         for trainer, (cpu, wall, start) in zip(commands, speeds, strict=True):
-            ratios = f"{cpu / speeds[-1][0]:.1f}, {wall / speeds[-1][1]:.1f}" if peer else ""
+            ratios = f"{cpu / speeds[-1][0]:.3g}, {wall / speeds[-1][1]:.3g}" if peer else ""
             figures = f"{cpu:,.0f} | {wall:,.0f} | {start:.0f} | {ratios}"
             print(f"| {name} | {trainer} | {figures} |", flush=True)
 
