@@ -109,7 +109,7 @@ def matrix(study: str, pairs: Sequence[tuple[str, str]]) -> Table:
     for method in distinct(runs, "method"):
         table.append([f"`{method}`", *(shown(seeds(study, t, method), t) for t in budgets)])
     for first, second in pairs:
-        table.append([f"`{first}` beats `{second}`"])
+        table.append([f"`{first}` minus `{second}`"])
         for task in budgets:
             paper = dict(zip(GIN_METHODS, GIN_PAPER[task], strict=True)) if study == "gin" else None
             gains = seeds(study, task, first) - seeds(study, task, second)
@@ -162,7 +162,7 @@ def adversary() -> Table:
     gains = [judged(gin[i] - ic3net[i], task) for i in range(2)]
     return [
         *table,
-        ["`gin` beats `ic3net`, and its liar loses synchrony", *gains, judged(gin[2], task, -1)],
+        ["`gin` minus `ic3net`; and GIN's liar alone", *gains, judged(gin[2], task, -1)],
     ]
 
 
