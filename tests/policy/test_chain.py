@@ -64,7 +64,7 @@ def test_acting_and_learning_agree(method, settings, task, options, monkeypatch)
         before = torch.get_rng_state()
         whole = policy(TensorDict(now, [12]).clone().update(seen))
         seen.update({key[1:]: whole[key] for key in policy.out_keys if key[0] == "next"})
-        steps.append(whole.select(*OUTPUTS, strict=False))
+        steps.append(TensorDict({k: whole[k] for k in OUTPUTS if k in whole.keys(True)}, [12]))
         torch.set_rng_state(before)
         return act(now, state)
 
