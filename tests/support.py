@@ -4,6 +4,14 @@ import torch
 
 from commrl.core import keys
 from commrl.pipelines.config import names, resolve
+from commrl.pipelines.learning import (
+    EpisodeQLoss,
+    MAPPOLoss,
+    ReinforceLoss,
+    ScaledQMixer,
+    Updater,
+    critic_for,
+)
 from commrl.pipelines.learning.collector import play
 from commrl.pipelines.policy.link import connect
 from commrl.pipelines.run import RunFolder, seeding
@@ -41,6 +49,36 @@ def collected(method, task, *settings):
         policy.keep(keys.LOG_PROB, keys.VALUE, keys.HIDDEN)
     policy.adapt(play(env, policy, explore=True))
     return config, env, policy, play(env, policy, explore=True)
+
+
+def loss_for(config, env, policy):
+    torch.manual_seed(1)
+    if config.value_based:
+        return EpisodeQLoss(policy, ScaledQMixer(env, 8), config.train, config.q)
+    if config.learner == "mappo":
+        return MAPPOLoss(policy, config.train, config.pg, 0.2, critic_for(config, env))
+    return ReinforceLoss(policy, config.train, config.pg, critic_for(config, env))
+
+
+def terms_and_gradients(loss, episodes):
+    terms = loss(loss.prepare(episodes) if isinstance(loss, MAPPOLoss) else episodes).to_dict()
+    weights = [weight for weight in loss.parameters() if weight.requires_grad]
+    total = sum(value for name, value in terms.items() if name.startswith("loss"))
+    torch.autograd.grad(total, weights, retain_graph=True, allow_unused=True)  # as recipes may
+    return terms, torch.autograd.grad(total, weights, materialize_grads=True)
+
+
+def on_update(monkeypatch, number, act):
+    """Call `act(losses)` just before the given gradient step."""
+    step, calls = Updater.step, []
+
+    def counted(self, losses):
+        calls.append(None)
+        if len(calls) == number:
+            act(losses)
+        return step(self, losses)
+
+    monkeypatch.setattr(Updater, "step", counted)
 
 
 def flags(settings):

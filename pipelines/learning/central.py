@@ -19,7 +19,7 @@ class ScaledQMixer(QMixer):
     def __init__(self, env: TaskEnv, width: int) -> None:
         state = env.observation_spec[keys.STATE]
         super().__init__(state.shape[1:], width, env.n_agents, env.device)
-        self.register_buffer("state_bound", torch.full(state.shape[1:], float(env.task.state_high)))
+        self.register_buffer("state_bound", _state_bound(env))
         # At default scale the mixer's own noise dwarfs the rewards, and it learns to ignore the
         # agents before they learn anything. So it starts near VDN's sum.
         with torch.no_grad():
@@ -49,9 +49,8 @@ class CentralCritic(nn.Module):
 
     def __init__(self, env: TaskEnv, width: int) -> None:
         super().__init__()
-        state = env.observation_spec[keys.STATE]
-        self.register_buffer("state_bound", torch.full(state.shape[1:], float(env.task.state_high)))
-        self.from_state = nn.Linear(state.shape[-1], width)
+        self.register_buffer("state_bound", _state_bound(env))
+        self.from_state = nn.Linear(len(self.state_bound), width)
         self.from_memory = AgentLinear(width, width, bias=False)
         self.out = AgentLinear(width, 1, gain=0.1)
 
@@ -66,6 +65,11 @@ def critic_for(config: Config, env: TaskEnv) -> CentralCritic | None:
     if config.pg.critic == "local":
         return None
     return CentralCritic(env, config.model.width).to(env.device)
+
+
+def _state_bound(env: TaskEnv) -> Tensor:
+    size = env.observation_spec[keys.STATE].shape[1:]
+    return torch.full(size, float(env.task.state_high), device=env.device)
 
 
 def _linear(layer: nn.Linear, x: Tensor) -> Tensor:

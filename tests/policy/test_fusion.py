@@ -4,7 +4,15 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support import PAIRS, SMALL, assert_same_run, build, quick_options
+from support import (
+    PAIRS,
+    SMALL,
+    assert_same_run,
+    build,
+    loss_for,
+    quick_options,
+    terms_and_gradients,
+)
 from torch.testing import assert_close
 
 from commrl.components import OpenGate, RandomGate, products
@@ -12,11 +20,6 @@ from commrl.components.heads import ILLEGAL
 from commrl.core import fusing, keys
 from commrl.pipelines.learning import (
     EpisodeCollector,
-    EpisodeQLoss,
-    MAPPOLoss,
-    ReinforceLoss,
-    ScaledQMixer,
-    critic_for,
 )
 from commrl.pipelines.learning.collector import play
 from commrl.pipelines.policy.tuning import fusion_for
@@ -45,23 +48,6 @@ def fused(method, task, *settings):
     policy.fusion = fusion_for(policy, config, env)
     assert policy.fusion
     return config, env, policy
-
-
-def loss_for(config, env, policy):
-    torch.manual_seed(1)
-    if config.value_based:
-        return EpisodeQLoss(policy, ScaledQMixer(env, 8), config.train, config.q)
-    if config.learner == "mappo":
-        return MAPPOLoss(policy, config.train, config.pg, 0.2, critic_for(config, env))
-    return ReinforceLoss(policy, config.train, config.pg, critic_for(config, env))
-
-
-def terms_and_gradients(loss, episodes):
-    terms = loss(loss.prepare(episodes) if isinstance(loss, MAPPOLoss) else episodes).to_dict()
-    weights = [weight for weight in loss.parameters() if weight.requires_grad]
-    total = sum(value for name, value in terms.items() if name.startswith("loss"))
-    torch.autograd.grad(total, weights, retain_graph=True, allow_unused=True)  # as recipes may
-    return terms, torch.autograd.grad(total, weights, materialize_grads=True)
 
 
 def assert_same_as_plain(config, env, policy, tolerance=2e-4):

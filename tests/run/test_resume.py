@@ -6,10 +6,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import SMALL, assert_same_run
+from support import SMALL, assert_same_run, on_update
 
 from commrl.core.errors import DivergedError, InputError
-from commrl.pipelines.learning import Updater
 from commrl.pipelines.run import RunFolder, archive
 from commrl.pipelines.run.run import Interrupted
 from commrl.recipes import api
@@ -41,19 +40,6 @@ CASES = [
 
 def train(out, *settings, method="immac", task="beacon"):
     return api.train(method, task, SMALL, {"frames": 400}, *settings, out=out, quiet=True)
-
-
-def on_update(monkeypatch, number, act):
-    """Call `act(losses)` just before the given gradient step."""
-    step, calls = Updater.step, []
-
-    def counted(self, losses):
-        calls.append(None)
-        if len(calls) == number:
-            act(losses)
-        return step(self, losses)
-
-    monkeypatch.setattr(Updater, "step", counted)
 
 
 @pytest.mark.parametrize(("method", "task", "settings"), CASES, ids=str)
