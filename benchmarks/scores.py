@@ -65,6 +65,7 @@ GROUPS = {
             "--gate.threshold 0.005",
             "--gate.rate 0.1 --message.remember false",
             "--gate.rate 0.1 --novelty.weight-decay 0",
+            "--gate.rate 0.1 --novelty.weight-decay 0 --frames 600000",
             "--gate.rate 0.1 --receiver.count-silent true",
             "--gate.rate 0.5",
             "--gate.rate 0.5 --receiver.standardise false",
@@ -82,6 +83,10 @@ GROUPS = {
                 "--gin.centred false",
                 "--gin.update-each-round true",
                 "--model.shared false",
+                "--gin.rule quadratic",
+                "--gin.rule spherical",
+                "--gin.reports gaussian",
+                "--gin.reports discrete",
             )
         ),
     ],
@@ -98,10 +103,11 @@ COLUMNS = {
 }
 
 
-def train(run: str, seed: int) -> dict[str, float]:
+def train(run: str, seed: int, compiling: str) -> dict[str, float]:
     """One run's summary, with the CPU time and peak memory of its whole process."""
     with tempfile.TemporaryDirectory() as out:
         command = [str(COMMRL), "train", *run.split(), "--seed", str(seed), "--out", out, "--quiet"]
+        command += ["--train.compile", compiling]
         process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
         _, status, usage = os.wait4(process.pid, 0)
         if status:
@@ -125,11 +131,14 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, nargs="+", default=[201, 202, 203, 204, 205])
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--each", action="store_true", help="also show each seed's return")
+    parser.add_argument("--compile", default="false", help="train.compile; none: as by default")
     args = parser.parse_args()
     runs = [run for group in args.groups for run in GROUPS.get(group, [group])]
     print("| `commrl train` |", " | ".join(COLUMNS), "|\n" + "|---" * (len(COLUMNS) + 1) + "|")
     with ThreadPoolExecutor(args.jobs) as pool:
-        started = [[pool.submit(train, run, seed) for seed in args.seeds] for run in runs]
+        started = [
+            [pool.submit(train, run, seed, args.compile) for seed in args.seeds] for run in runs
+        ]
         for run, futures in zip(runs, started, strict=True):
             results = [future.result() for future in futures]
             if args.each:

@@ -16,13 +16,15 @@ from typing import NamedTuple
 
 from turns import race
 
+from commrl.envs.tasks.traffic_junction import ADD_RATES
+
 HERE = Path(__file__).parent
 
 
 class Row(NamedTuple):
     ours: str  # METHOD TASK NAME=VALUE ...
     peer: str
-    arguments: str
+    arguments: str = ""  # the peer's
     precisions: tuple[str, ...] = ("float32", "bfloat16")
 
 
@@ -34,7 +36,6 @@ WIDE = "model.width=160 model.embedding=160 model.head=160"
 VMAS = "env.n_agents=3 env.shared_rew=false train.envs=120 optim.kind=adam model.head=64"
 VMAS += " model.memory=gru model.embedding=0"
 NARROW = ("float32",)  # bfloat16 is the slower at a width of 64
-ADD_RATES = {"easy": 0.3, "medium": 0.2, "hard": 0.05}
 
 ROWS = {
     "qmix 5m_vs_6m": Row(f"silent combat/5m_vs_6m {QMIX}", "jaxmarl", "qmix 5m_vs_6m", NARROW),
@@ -52,14 +53,14 @@ ROWS = {
     ),
     **{
         f"ic3net {task}": Row(f"ic3net {task} preset=paper {extra}", "ic3net", task)
-        for level, rate in ADD_RATES.items()
+        for level, (_, rate) in ADD_RATES.items()
         for task, extra in [
             (f"predator-prey/{level}", ""),
             (f"traffic-junction/{level}", f"env.add_rate={rate}"),
         ]
     },
     **{
-        f"immac {task.split()[0]}": Row(f"immac {task}", "silent", task, NARROW)
+        f"immac {task.split()[0]}": Row(f"immac {task}", "silent", precisions=NARROW)
         for task in [
             *(
                 f"{task} train.compile=false"
@@ -99,9 +100,10 @@ def main() -> None:
                 "benchmarl": [peer, HERE / "peers/benchmarl_turns.py", row.arguments, args.device],
             }.get(row.peer, [*shlex.split(peer), *row.arguments.split()])
         speeds = race(list(commands.values()), args.seconds, args.turns)
+        theirs = speeds[-1]
         for trainer, (cpu, wall, start) in zip(commands, speeds, strict=True):
-            ratios = f"{cpu / speeds[-1][0]:.3g}, {wall / speeds[-1][1]:.3g}" if peer else ""
-            figures = f"{cpu:,.0f} | {wall:,.0f} | {start:.0f} | {ratios}"
+            ratios = f"{cpu / theirs.per_cpu_second:.3g}, {wall / theirs.per_wall_second:.3g}"
+            figures = f"{cpu:,.0f} | {wall:,.0f} | {start:.0f} | {ratios * bool(peer)}"
             print(f"| {name} | {trainer} | {figures} |", flush=True)
 
 

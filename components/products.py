@@ -7,8 +7,7 @@ shape, so it gets only large products, with their rows rounded to one of a few c
 
 import functools
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any
 
@@ -16,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from commrl.core.fusing import kept
+from commrl.core.fusing import holding, kept
 
 LARGE = 1_500_000  # multiplications, from which oneDNN repays its call
 _APART = 8 * LARGE  # and from which it also repays a backward pass in Python
@@ -49,14 +48,9 @@ def kept_sum(x: Tensor) -> Tensor:
     return x if (dtype := _fused_type.get()) is None else kept(x.to(dtype)).to(x.dtype)
 
 
-@contextmanager
-def for_fusing(dtype: torch.dtype) -> Iterator[None]:
+def for_fusing(dtype: torch.dtype) -> AbstractContextManager[None]:
     """Products as a compiled step wants them: plain, and in `dtype` if the layer is wide."""
-    token = _fused_type.set(dtype)
-    try:
-        yield
-    finally:
-        _fused_type.reset(token)
+    return holding(_fused_type, dtype)
 
 
 def grain(count: int) -> int:

@@ -1,1 +1,1 @@
-"""The vocabulary that tasks and policies share: key names, settings and errors."""
+"""What tasks and policies share: key names, settings, errors, devices and compiling."""

@@ -74,7 +74,7 @@ class Fused:
             known.append(x)
             return x.clone()  # which the module may then write into
 
-        with torch.no_grad(), _keeping(keep):
+        with torch.no_grad(), holding(_keeper, keep):
             outputs = self._call(tensors)
         return [x.contiguous() for x in (*outputs, *known)]
 
@@ -84,7 +84,7 @@ class Fused:
         def backward(*tensors: Tensor) -> Sequence[Tensor]:
             given = [x.detach().requires_grad_(i in wanted) for i, x in enumerate(tensors[:count])]
             known = iter(tensors[count:-outputs])
-            with torch.enable_grad(), _keeping(lambda x: _Recalled.apply(x, next(known))):
+            with torch.enable_grad(), holding(_keeper, lambda x: _Recalled.apply(x, next(known))):
                 results = self._call(given)
                 pairs = zip(results, tensors[-outputs:], strict=True)
                 roots, grads = zip(*(pair for pair in pairs if pair[0].requires_grad), strict=True)
@@ -145,12 +145,12 @@ def _agree(fast: Function, plain: Function, tensors: Sequence[Tensor]) -> bool:
 
 
 @contextmanager
-def _keeping(keeper: Callable[[Tensor], Tensor]) -> Iterator[None]:
-    token = _keeper.set(keeper)
+def holding(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
     try:
         yield
     finally:
-        _keeper.reset(token)
+        variable.reset(token)
 
 
 class _Recalled(torch.autograd.Function):

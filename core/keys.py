@@ -1,4 +1,4 @@
-"""Every key name, once. `*B` is any batch shape, `N` agents, `R` receivers (1 or `N`)."""
+"""The shared key names. `*B` is any batch shape, `N` agents, `R` receivers (1 or `N`)."""
 
 Key = str | tuple[str, ...]
 

@@ -55,7 +55,10 @@ def walk(settings: Settings, prefix: str = "") -> Iterator[tuple[str, Any, str]]
             yield from walk(value, f"{prefix}{field.name}.")
         elif field.metadata:
             choices = _choices(_hint(settings, field))
-            listed = f" ({', '.join(choices)})" if choices else ""
+            low, high = field.metadata["range"]
+            limits = [f"{low:g} to {high:g}" if high < math.inf else f"from {low:g}"]
+            allowed = choices or limits * (low > -math.inf)
+            listed = f" ({', '.join(allowed)})" if allowed else ""
             yield prefix + field.name, value, field.metadata["help"] + listed
 
 

@@ -1,4 +1,4 @@
-"""The commands, as functions."""
+"""Training, resuming, loading and scoring a run, as functions."""
 
 from collections.abc import Mapping
 from contextlib import closing
@@ -15,12 +15,13 @@ from commrl.envs.outside.finding import runs_users_code
 from commrl.pipelines import run as services
 from commrl.pipelines.config import Config, link_sections, resolve
 from commrl.pipelines.policy import Policy
-from commrl.pipelines.policy.link import connect, held_values
+from commrl.pipelines.policy.link import connect
 from commrl.pipelines.run import Run, RunFolder, seeding
 from commrl.pipelines.run.checkpoints import fitting
 from commrl.pipelines.run.evaluation import BATCH
 from commrl.pipelines.run.history import Clocks
 from commrl.pipelines.run.restoring import restore
+from commrl.pipelines.run.room import held_values
 from commrl.recipes.catalog import Recipe, find_recipe
 
 File = str | Path
@@ -88,8 +89,7 @@ def load(
     `settings` may change the sections in `CHANGEABLE`: with shared weights, the team's size too.
     """
     stored = RunFolder(folder)
-    trained, found = open_run(stored, recipe, task, {"device": device})
-    config = changed(trained, *settings)
+    config, found = open_run(stored, recipe, task, {"device": device}, *settings)
     return restored(stored, config, found)[0], config
 
 
@@ -131,8 +131,7 @@ def evaluate(
 ) -> dict[str, float]:
     """Score a run's last checkpoint; by default on the episodes of its own last evaluation."""
     stored = RunFolder(folder)
-    trained, found = open_run(stored, recipe, task, {"device": device})
-    config = changed(trained, *settings)
+    config, found = open_run(stored, recipe, task, {"device": device}, *settings)
     asked = override(config, _given({"eval.episodes": episodes, "seed": seed}))
     policy, env = restored(stored, config, found)
     with using_threads(config.threads), closing(env):
@@ -141,15 +140,22 @@ def evaluate(
 
 
 def _run(config: Config, recipe: Recipe, folder: RunFolder, **options: Any) -> dict[str, Any]:
-    with Run(config, recipe.parts, folder, recipe=recipe.name, **options) as run:
+    with Run(config, recipe.parts, folder, recipe=recipe.file, **options) as run:
         recipe.train(run)
     return run.summary() | {"folder": str(folder.path)}
 
 
 def open_run(
-    folder: RunFolder, recipe: File | None, task: str | None, changes: Mapping[str, Any]
+    folder: RunFolder,
+    recipe: File | None,
+    task: str | None,
+    changes: Mapping[str, Any],
+    *settings: Mapping[str, Any],
 ) -> tuple[Config, Recipe]:
-    """A run's settings with `changes`. A user's own recipe and task must be named again."""
+    """A run's settings with the caller's `changes`, and a user's `settings` as in `load`.
+
+    A user's own recipe and task must be named again.
+    """
     config, needed = folder.read_config()
     if task is None and runs_users_code(config.task):
         raise InputError(
@@ -165,7 +171,7 @@ def open_run(
         )
     if needed is None and recipe is not None:
         raise InputError(f"{folder.path} was made with a built-in recipe; leave out --recipe")
-    config = override(config, changes)
+    config = changed(override(config, changes), *settings)
     return config, find_recipe(config, recipe)
 
 

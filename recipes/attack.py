@@ -8,9 +8,9 @@ from commrl.core.errors import InputError
 from commrl.core.settings import flatten, override
 from commrl.pipelines.config import Config
 from commrl.pipelines.config.link_sections import Defence, LiarKind
+from commrl.pipelines.files import write_json
 from commrl.pipelines.policy.link import has_one_choice
 from commrl.pipelines.run import Run, RunFolder, seeding
-from commrl.pipelines.run.folder import write_json
 from commrl.pipelines.run.restoring import restore
 from commrl.recipes import api
 from commrl.recipes.api import File
@@ -96,7 +96,7 @@ def _train_liar(
     schedule = {"train.schedule_frames": config.frames, "train.max_steps": None}
     config = override(config, _TRAINING | _EXPLORING | schedule)
     found = find_recipe(config, recipe)
-    with Run(config, found.parts, out, recipe=found.name, quiet=quiet) as run:
+    with Run(config, found.parts, out, recipe=found.file, quiet=quiet) as run:
         restore(run.policy, config, team)
         found.train(run)
 

@@ -36,23 +36,26 @@ LEARNERS: dict[str, Callable[[Run], None]] = {
 
 @dataclass(frozen=True)
 class Recipe:
-    """How to build a run's policy and how to train it. `name` is that of a user's file."""
+    """How to build a run's policy and how to train it. `file` is the user's, as they gave it."""
 
     parts: Callable[[Config, TaskEnv], Parts]
     train: Callable[[Run], None]
-    name: str | None = None
+    file: str | None = None
 
 
 def find_recipe(config: Config, file: str | Path | None = None) -> Recipe:
     """The built-in recipes for a run, with `parts`, `train` or both taken from the user's file."""
     parts, train = METHODS[config.method], LEARNERS[config.learner]
-    name = None
     if file is not None:
-        module, name = _import(Path(file)), Path(file).name
+        module = _import(Path(file))
         if not (hasattr(module, "parts") or hasattr(module, "train")):
             raise InputError(f"{file} defines neither parts(config, env) nor train(run)")
         parts, train = getattr(module, "parts", parts), getattr(module, "train", train)
-    return Recipe(parts, _stand_still if config.liars.frozen_team else train, name)
+    return Recipe(
+        parts,
+        _stand_still if config.liars.frozen_team else train,
+        None if file is None else str(file),
+    )
 
 
 def _stand_still(run: Run) -> None:

@@ -7,9 +7,10 @@ from typing import Any
 from commrl.core.errors import InputError
 from commrl.core.settings import override
 from commrl.pipelines.export.writing import deployed, write_export
+from commrl.pipelines.files import replacing
 from commrl.pipelines.render.drawing import write_gif
 from commrl.pipelines.render.recording import record
-from commrl.pipelines.run.folder import RunFolder, replacing
+from commrl.pipelines.run.folder import RunFolder
 from commrl.recipes import api
 from commrl.recipes.api import File
 
@@ -49,7 +50,7 @@ def export(
     `settings` may change the team's size, the channel's coding and budget, and the defence.
     """
     stored = RunFolder(folder)
-    trained, found = api.open_run(stored, recipe, task, {"device": "cpu"})
-    config = deployed(api.changed(trained, *settings))
+    asked, found = api.open_run(stored, recipe, task, {"device": "cpu"}, *settings)
+    config = deployed(asked)
     policy, env = api.restored(stored, config, found, packets=True)
     return write_export(policy, config, env, Path(out))

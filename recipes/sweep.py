@@ -1,7 +1,8 @@
 """Train a whole study: `commrl sweep`, as a function."""
 
 import sys
-from contextlib import closing
+from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,17 +10,17 @@ from commrl.core.devices import find_device, using_threads
 from commrl.core.errors import InputError
 from commrl.core.settings import override
 from commrl.pipelines.config import Config, resolve
+from commrl.pipelines.files import read_json, write_json
 from commrl.pipelines.policy.link import connect
 from commrl.pipelines.run import Run, RunFolder, seeding
-from commrl.pipelines.run.folder import write_json
 from commrl.pipelines.study.cluster import RayPool
-from commrl.pipelines.study.folder import STRESS, UNSTRESSED, StudyFolder, read_json, stress_name
+from commrl.pipelines.study.folder import STRESS, UNSTRESSED, StudyFolder, stress_name
 from commrl.pipelines.study.local import LocalPool, default_workers, devices_for
-from commrl.pipelines.study.plan import Job, Study, read_study
+from commrl.pipelines.study.plan import DEFAULT_STRESS, Job, Study, read_study
 from commrl.pipelines.study.pool import Pool
 from commrl.pipelines.study.schedule import run_all
 from commrl.recipes import api
-from commrl.recipes.catalog import find_recipe
+from commrl.recipes.catalog import Recipe, find_recipe
 
 STRESS_EPISODES = 512
 MAX_WORKERS = 4096
@@ -46,23 +47,29 @@ def sweep(
         folder.read_manifest()
     elif not folder.is_free():
         raise InputError(f"{out} is in use and holds no study; choose another --out")
-    configs = [_checked(job, study, folder) for job in study.variants]
+    checked = [_checked(job, study, folder) for job in study.variants]
+    configs, jobs = [x for x, _ in checked], replace(study, variants=[j for _, j in checked]).jobs()
     if device is None and len(named := {config.device for config in configs}) > 1:
         raise InputError(f"a study trains on one kind of device, not {' and '.join(sorted(named))}")
     device, threads = device or configs[0].device, max(config.threads for config in configs)
-    pool: Pool
-    if ray is None:
-        find_device(device)
-        devices = devices_for(device)
-        pool = LocalPool(work, study.home, workers or default_workers(threads, devices), devices)
-    else:
-        pool = RayPool(work, study.home, workers, ray, device, threads)
-    jobs = study.jobs()
-    with folder.locked(), closing(pool):
-        fields = ("label", "arena", "seed", "folder")
-        folder.write_manifest([{k: getattr(j, k) for k in fields} for j in jobs], study.baseline)
-        missing = {job.folder: job for job in jobs if not _is_done(job, folder.path / job.folder)}
-        return run_all(pool, list(missing.values()), folder, quiet)
+    with ExitStack() as stack:
+        pool: Pool
+        if ray is None:
+            find_device(device)
+            devices = devices_for(device)
+            pool = LocalPool(
+                work, study.home, workers or default_workers(threads, devices), devices
+            )
+        else:
+            pool = RayPool(work, study.home, workers, ray, device, threads)
+        with closing(pool):  # before the lock is released, so that no worker outlasts it
+            stack.enter_context(folder.locked())
+            fields = ("label", "arena", "seed", "folder")
+            folder.write_manifest(
+                [{k: getattr(j, k) for k in fields} for j in jobs], study.baseline
+            )
+            missing = {j.folder: j for j in jobs if not _is_done(j, folder.path / j.folder)}
+            return run_all(pool, list(missing.values()), folder, quiet)
 
 
 def work(job: Job, folder: Path, device: str, seconds: float | None) -> None:
@@ -100,24 +107,35 @@ def _is_done(job: Job, folder: Path) -> bool:
     return bool(summary.get("finished")) and all(stress_name(*s) in measured for s in job.stress)
 
 
-def _checked(job: Job, study: Study, folder: StudyFolder) -> Config:
-    """Build all that a job will, without training, so that nothing starts unless all can."""
+def _checked(job: Job, study: Study, folder: StudyFolder) -> tuple[Config, Job]:
+    """Build all that a job will, without training, so that nothing starts unless all can.
+
+    It comes back without any default stress that it cannot take, such as a liar among teams.
+    """
     if str(study.home) not in sys.path:
         sys.path.append(str(study.home))
-    where = f"{job.label} on {job.arena}"
-    try:
-        config = resolve(job.method, job.task, job.settings)
-        on_cpu = override(config, {"device": "cpu"})
-        parts = find_recipe(config, job.recipe).parts
-        with using_threads(1), seeding.borrowed_generators():
-            Run(on_cpu, parts, RunFolder(folder.path / job.folder), resume=True)
-            for name, change in _stresses(job, config).items():
-                where = f"{job.label} on {job.arena}, under the [stress] {name}"
-                stressed = api.changed(on_cpu, change)
-                if stressed.liars.learn and stressed.liars != config.liars:
-                    raise InputError("it cannot add a learned liar; `commrl attack` trains one")
-                task = seeding.make_env(stressed, 1)
-                connect(parts(stressed, task), stressed, task)
-    except InputError as error:
-        raise InputError(f"{where}: {error}") from None
-    return config
+    where, possible = f"{job.label} on {job.arena}", []
+    with using_threads(1), seeding.borrowed_generators():
+        try:
+            config = resolve(job.method, job.task, job.settings)
+            on_cpu, recipe = override(config, {"device": "cpu"}), find_recipe(config, job.recipe)
+            Run(on_cpu, recipe.parts, RunFolder(folder.path / job.folder), resume=True)
+        except InputError as error:
+            raise InputError(f"{where}: {error}") from None
+        changes = _stresses(job, config)
+        for stress in job.stress:
+            try:
+                _build_stressed(on_cpu, recipe, changes[name := stress_name(*stress)])
+                possible.append(stress)
+            except InputError as error:
+                if job.stress != DEFAULT_STRESS:
+                    raise InputError(f"{where}, under the [stress] {name}: {error}") from None
+    return config, replace(job, stress=tuple(possible))
+
+
+def _build_stressed(config: Config, recipe: Recipe, change: dict[str, Any]) -> None:
+    stressed = api.changed(config, change)
+    if stressed.liars.learn and stressed.liars != config.liars:
+        raise InputError("it cannot add a learned liar; `commrl attack` trains one")
+    task = seeding.make_env(stressed, 1)
+    connect(recipe.parts(stressed, task), stressed, task)

@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 import torch
 
-# Nothing in the suite may contact W&B's servers, including its error reports.
-os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+# Nothing in the suite may contact W&B's or onnxruntime's servers.
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", ORT_DISABLE_TELEMETRY="1")
 torch.set_num_threads(1)
 
 ROOT = Path(__file__).parents[1]

@@ -6,10 +6,13 @@ import runpy
 import shlex
 
 import pytest
+from support import SMALL, flags
 
 from commrl.pipelines.config import resolve
+from commrl.pipelines.study.plan import read_study
 from commrl.recipes.cli.main import main
 from commrl.recipes.cli.parser import parse
+from commrl.recipes.papers import STUDIES
 
 BLOCK = re.compile(r"(?:Save this as `(\S+)`:\n\n)?```(\w+)\n(.*?)```", re.DOTALL)
 
@@ -86,21 +89,61 @@ def test_the_page_on_tasks(root, tmp_path):
     assert "assert" in (tmp_path / "example.py").read_text()
 
 
+def pages(root):
+    return {page: page.read_text("utf-8") for page in [root / "README.md", *root.glob("docs/*.md")]}
+
+
+def test_the_readmes_commands_run_at_a_small_size(root, tmp_path, monkeypatch):
+    for module in ("vmas", "onnxscript"):
+        pytest.importorskip(module)
+    tiny = flags(SMALL | {"frames": 1})
+    extra = {
+        "train": tiny,
+        "resume": ["--frames", "200"],
+        "attack": ["--frames", "1", "--defence.warmup", "1"],
+    }
+    settings = "".join(f"{name} = {value}\n" for name, value in (SMALL | {"frames": 1}).items())
+    study = f'methods = "gin"\ntasks = "beacon"\nseeds = [1]\n[sizes.quick.settings]\n{settings}'
+    (tmp_path / "study.toml").write_text(study)
+    monkeypatch.setitem(STUDIES, "gin-adversary", tmp_path / "study.toml")
+    commands = re.findall(r"(?:^|&& )commrl ([^#&\n]*)", pages(root)[root / "README.md"], re.M)
+    for command in commands:
+        words = shlex.split(command)
+        eager = ["--env.compile", "false"] * ("combat/" in command)
+        assert main([*words, *extra.get(words[0], []), *eager]) == 0, command
+    made = [
+        "runs/attack/attack.json",
+        "robot/act.onnx",
+        "study/report.html",
+        "adversary/report.html",
+    ]
+    assert all((tmp_path / name).is_file() for name in made)
+
+
 def test_every_documented_training_command_is_valid(root):
-    text = "".join(
-        page.read_text(encoding="utf-8") for page in [root / "README.md", *root.glob("docs/*.md")]
-    )
-    commands = re.findall(r"commrl (train [a-z][^`#\n]*)", text)
+    commands = re.findall(r"commrl (train [a-z][^`#\n]*)", "".join(pages(root).values()))
     assert len(commands) > 3
     for command in commands:
         args = parse(shlex.split(command))
         assert resolve(args.method, args.task, args.settings).method == args.method
 
 
+def test_the_study_with_tables_expands(root, tmp_path):
+    blocks = BLOCK.findall(pages(root)[root / "docs" / "studies.md"])
+    (text,) = (text for name, language, text in blocks if language == "toml" and not name)
+    (tmp_path / "study.toml").write_text(text)
+    (tmp_path / "my_gate.py").touch()
+    assert len(read_study(tmp_path / "study.toml").jobs()) == 5 * 3 * 5
+
+
 def test_links_lead_somewhere(root):
-    for page in [root / "README.md", *root.glob("docs/*.md")]:
-        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")):
-            assert (page.parent / target).exists(), (page, target)
+    for page, text in pages(root).items():
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+            target = page.parent / file if file else page
+            assert target.exists(), (page, file)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text("utf-8").lower(), re.M)
+                assert anchor in [re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in headings]
 
 
 def test_the_tests_that_the_docs_name_exist(root):

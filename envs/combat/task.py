@@ -25,7 +25,7 @@ class Combat(Task):
     """Defeat a scripted army. The world holds `units` [B, field, U] and what agents last saw."""
 
     bounded_state = False
-    births = False
+    deaths = True
     skips_idle = True
     stats = ("dead_allies", "dead_enemies")
 

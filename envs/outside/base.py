@@ -55,6 +55,7 @@ class OutsideTask(Task):
     """
 
     bounded_state = False
+    deaths = births = True
 
     def __init__(self, source: Source, options: OutsideOptions, device: torch.device) -> None:
         self.source = source
@@ -99,7 +100,8 @@ class OutsideTask(Task):
                 raise InputError(f"the task has {size:,}, over the limit of {most:,} {name}")
         self._bounds = torch.from_numpy(actions.bounds()).to(self.device)
         limits = [limit for space in actions.spaces for limit in space.low + space.high]
-        self.bounded_actions = all(map(math.isfinite, limits))
+        if not all(map(math.isfinite, limits)):
+            self.unbounded = self._bounds.isinf().any(0).tolist()
         self._blank = {k: torch.from_numpy(v).to(self.device) for k, v in blank(found).items()}
 
     def team_of_each_agent(self) -> list[int]:

@@ -1,4 +1,4 @@
-"""One copy of an environment that steps alone. Games use NumPy only, so workers start quickly."""
+"""One copy of an environment that steps alone. It needs no torch, so workers start quickly."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable

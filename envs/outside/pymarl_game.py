@@ -49,7 +49,11 @@ class PyMARLGame(Game):
                 self.close()
                 self.env, self._finished_one = self.make(seed=seed), False
             restarts = self._restarts()
-            self.env.reset(**{"seed": seed} if self._takes_seed else {})
+            try:
+                self.env.reset(**{"seed": seed} if self._takes_seed else {})
+            except KeyError:  # a first reset that loses its connection has no units to show
+                if self._restarts() == restarts:
+                    raise
             if not (rebuild := self._restarts() > restarts):  # else its units are stale
                 self._steps = 0
                 return self._shown()

@@ -25,7 +25,7 @@ LIMIT = 100  # steps; scenarios have no limit of their own
 class ScenarioTask(OutsideTask):
     """The time limit is commrl's, because VMAS would report its own as a termination."""
 
-    deaths = False
+    deaths = births = False
 
     def describe(self) -> Description:
         self._streams = [torch.get_rng_state(), np.random.get_state(), random.getstate()]

@@ -16,7 +16,7 @@ from commrl.envs.outside.game import Game, blank
 from commrl.envs.tasks.base import Scene, World
 
 SLOW_STEP = 1e-3  # seconds; messages to a worker cost about a tenth of this
-EVAL_BATCH = 64
+EVALUATED_COPIES = 64
 
 
 class SerialTask(OutsideTask):
@@ -29,7 +29,7 @@ class SerialTask(OutsideTask):
     ) -> None:
         self._sample = sample
         super().__init__(source, options, device)
-        self.eval_batch = None if sample.slow else EVAL_BATCH
+        self.eval_batch = None if sample.slow else EVALUATED_COPIES
         self._copies: Copies | Workers = Copies(source, options.timeout)
         self._seconds, self._steps = 0.0, 0
 

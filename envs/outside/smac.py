@@ -61,7 +61,7 @@ def _missing(package: str, cause: str) -> InputError:
     return InputError(
         f"{cause}.\nTo use {package}/ tasks:\n"
         f"  1. pip install git+https://github.com/oxwhirl/{package}.git\n"
-        "     in an environment without commrl's export extra, whose protobuf is too new for it\n"
+        "     in an environment without the export, tensorboard and wandb extras\n"
         "  2. install StarCraft II, and set SC2PATH to its folder\n"
         f"  3. put the maps from {package}'s releases page in $SC2PATH/Maps/SMAC_Maps\n"
         "The built-in combat/ tasks, such as combat/5m_vs_6m, need none of this."

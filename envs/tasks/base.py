@@ -56,7 +56,7 @@ class Task(ABC):
     state_high: float = 1.0
     bounded_state = True  # if not, `state_high` is only its scale
     continuous = False  # an action is `n_actions` values in [-1, 1]
-    bounded_actions = True  # if not, some of those values may be any size
+    unbounded: list[list[bool]] | None = None  # each agent's values that may be any size, if any
     action_parts: int | None = None  # it is this many choices, which share `n_actions` equally
     image: tuple[int, int, int] | None = None  # an observation starts with these pixels, [H, W, C]
     drops = False  # the world has `dropped`, for an episode that the simulator lost
@@ -64,8 +64,8 @@ class Task(ABC):
     eval_batch: int | None = EVAL_BATCH  # episodes evaluated at once; None: as in training
     limited = True  # the horizon is the task's own, and not a stand-in for one
     skips_idle = False  # a step costs enough to repay giving it the running environments alone
-    # With `lives` overridden, a slot may be empty, and a life may begin after the first step.
-    deaths = births = True
+    deaths = False  # a slot may be empty
+    births = False  # a life may begin after the first step
     stats: tuple[str, ...] = ()  # world entries that evaluation reports
 
     def __init__(self, options: Any, device: torch.device) -> None:
@@ -99,7 +99,10 @@ class Task(ABC):
         return {}
 
     def lives(self, world: World) -> tuple[Tensor, Tensor, Tensor]:
-        """Who is alive, whose life has just begun and whose has just ended; each [B, N]."""
+        """Who is alive, whose life has just begun and whose has just ended; each [B, N].
+
+        A task that overrides this also declares `deaths` and `births`.
+        """
         alive = torch.ones(len(world["step"]), self.n_agents, dtype=torch.bool, device=self.device)
         return alive, alive & (world["step"] == 0)[:, None], alive & world["terminated"][:, None]
 

@@ -52,6 +52,7 @@ class TrafficJunction(WindowTask):
     """Cross without a crash."""
 
     stats = ("completed",)
+    deaths = births = True
 
     def setup(self) -> None:
         roads, device = MAPS[self.options.roads], self.device

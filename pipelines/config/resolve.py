@@ -13,7 +13,7 @@ from commrl.core.errors import InputError, unknown_name
 from commrl.core.settings import flatten, override
 from commrl.pipelines.config import names
 from commrl.pipelines.config.schema import Config
-from commrl.pipelines.config.sections import GATE_TARGETS
+from commrl.pipelines.config.sections import contradicted
 
 MAX_FILE_BYTES = 1_000_000
 
@@ -82,8 +82,6 @@ def _matching(table: str, identity: Mapping[str, str]) -> Iterator[dict[str, Any
 
 
 def _displaced(layer: Mapping[str, Any]) -> dict[str, None]:
-    """A layer's choice of gate clears the earlier layers' settings that would contradict it."""
-    kind, targets = layer.get("gate.kind"), [f"gate.{name}" for name in GATE_TARGETS]
-    if kind in ("learned", "open") or any(name in layer for name in targets):
-        return dict.fromkeys(targets)
-    return {"gate.threshold": None} if kind == "random" else {}
+    """A learned gate is also free of earlier targets, such as a rate tuned for another gate."""
+    freed = ["gate.rate", "gate.bits"] * (layer.get("gate.kind") == "learned")
+    return dict.fromkeys(contradicted(layer) + freed)

@@ -1,8 +1,11 @@
 """The sections of a run's settings. `defaults.toml` tunes these values per task and method."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
+from commrl.components.actors import SCALES
+from commrl.components.scoring import Rule
 from commrl.core.errors import InputError
 from commrl.core.settings import Settings, setting
 
@@ -62,6 +65,14 @@ class Gate(Settings):
         return 0.5 if self.rate is None and self.bits is None else self.rate
 
 
+def contradicted(layer: Mapping[str, Any]) -> list[str]:
+    """The settings of earlier layers that this layer's choice of gate leaves no room for."""
+    kind, targets = layer.get("gate.kind"), [f"gate.{name}" for name in GATE_TARGETS]
+    if kind == "open" or any(name in layer for name in targets):
+        return targets
+    return ["gate.threshold"] if kind in ("random", "learned") else []
+
+
 @dataclass(frozen=True, kw_only=True)
 class Receiver(Settings):
     kind: Literal["importance", "mean", "mean-of-others", "ic3net", "tarmac", "mixed"] = setting(
@@ -90,7 +101,7 @@ class Novelty(Settings):
 @dataclass(frozen=True, kw_only=True)
 class Gin(Settings):
     eta: float = setting(0.15, "weight of synchrony in an agent's reward", -1000, 1000)
-    rule: Literal["log", "quadratic", "spherical"] = setting("log", "the scoring rule")
+    rule: Rule = setting("log", "the scoring rule")
     reports: Literal["bernoulli", "gaussian", "discrete"] = setting(
         "bernoulli", "what a report holds: chances, means with precisions, or bits"
     )
@@ -163,7 +174,7 @@ class PolicyGradient(Settings):
     gaussian_entropy: float = setting(0.002, "the same, for continuous actions", 0, 100)
     final_entropy_share: float = setting(1.0, "that weight ends the schedule at this share", 0, 1)
     barrier: bool = setting(False, "that bonus is for the mean log-probability, not the entropy")
-    action_scale: float = setting(0.8, "first deviation of continuous actions in [-1, 1]", 0.02, 2)
+    action_scale: float = setting(0.8, "first deviation of continuous actions in [-1, 1]", *SCALES)
     value_weight: float = setting(0.5, "weight of the baseline's loss", 0, 100)
     critic: Literal["local", "central"] = setting("local", "central also reads the global state")
     normalise: bool = setting(True, "standardise advantages over living agents' steps")

@@ -7,11 +7,14 @@ action = agent.act(inbox)                  # inbox: {sender's index: payload}
 """
 
 import json
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or onnxruntime reports its use to Microsoft
 import onnxruntime
 
 FORMAT = 1
@@ -28,13 +31,15 @@ class Agent:
         if not 0 <= index < manifest["agents"]:
             raise ValueError(f"index must be from 0 to {manifest['agents'] - 1}, got {index}")
         self._values: dict[str, Any] = {}
+        self._arrays: list[Any] = []  # older onnxruntimes do not keep what is bound alive
         stages = [Path(folder, manifest["models"][index], s["name"]) for s in manifest["stages"]]
         self._stages = list(map(self._bound, stages, manifest["stages"]))
         self._others = [other for other in range(manifest["agents"]) if other != index]
         channels = np.array(manifest["channels"])
         self._audible = channels[self._others] == channels[index]
         self._message, self.rounds = manifest["message"], len(stages) - 1
-        self._stage = -1
+        self._stage, unbounded = -1, manifest.get("unbounded")
+        self._largest = np.where(unbounded[index] if unbounded else False, np.inf, 1).astype("f4")
         self.generator = np.random.default_rng(seed)
         self.memory = np.zeros(manifest["memory"]["size"], np.float32)
 
@@ -49,6 +54,7 @@ class Agent:
         for side, bind in sides:
             for name, form in stage[side].items():
                 array = values.setdefault(name, np.zeros(form["shape"], form["type"]))
+                self._arrays.append(array)
                 bind(name, onnxruntime.OrtValue.ortvalue_from_numpy(array))
         return session, binding
 
@@ -92,7 +98,8 @@ class Agent:
         self.memory, action = values["next_memory"].copy(), values["action"].copy()
         if "scale" in values:
             self.scale = values["scale"].copy()
-            return (action if greedy else self.generator.normal(action, self.scale)).clip(-1, 1)
+            action = action if greedy else self.generator.normal(action, self.scale)
+            return action.clip(-self._largest, self._largest)
         self.probabilities = chances = values["probabilities"].copy()
         if not greedy:
             action = (chances / self.generator.exponential(size=chances.shape)).argmax(-1)

@@ -1,12 +1,12 @@
 """The files of an export."""
 
+import inspect
 import logging
 import math
 import shutil
 import tempfile
 import warnings
 from dataclasses import asdict, replace
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +20,8 @@ from commrl.core.extras import require
 from commrl.envs import TaskEnv
 from commrl.pipelines.config import Config, link_sections
 from commrl.pipelines.export.stages import Agent, Stage, only_agent, tells_agents_apart
+from commrl.pipelines.files import versions, write_json
 from commrl.pipelines.policy import Policy
-from commrl.pipelines.run.folder import versions, write_json
 
 FORMAT = 1
 
@@ -35,6 +35,7 @@ def deployed(config: Config) -> Config:
 
 def write_export(policy: Policy, config: Config, env: TaskEnv, out: Path) -> dict[str, Any]:
     """Fill a new or empty folder, all at once. Return its manifest."""
+    runtime = require(f"{__package__}.runtime", extra="export")  # first: it turns telemetry off
     require("onnxscript", extra="export")
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} is already in use; choose another --out")
@@ -55,6 +56,7 @@ def write_export(policy: Policy, config: Config, env: TaskEnv, out: Path) -> dic
             "task_options": asdict(config.env),
             "agents": env.n_agents,
             "actions": env.n_actions,
+            "unbounded": env.task.unbounded,
             "channels": env.teams if config.channel.teams == "own" else [0] * env.n_agents,
             "greedy": config.value_based or config.eval.greedy,
             "draws": agent.draws,
@@ -64,8 +66,7 @@ def write_export(policy: Policy, config: Config, env: TaskEnv, out: Path) -> dic
             "stages": stages,
             "versions": versions(),
         }
-        runtime = resources.files(__package__) / "runtime.py"
-        Path(scratch, "agent.py").write_bytes(runtime.read_bytes())
+        Path(scratch, "agent.py").write_text(inspect.getsource(runtime), encoding="utf-8")
         write_json(Path(scratch, "manifest.json"), manifest)
         out.mkdir(exist_ok=True)
         for path in sorted(Path(scratch).iterdir(), key=lambda path: path.suffix == ".json"):

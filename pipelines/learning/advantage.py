@@ -9,9 +9,9 @@ from commrl.pipelines.config.sections import PolicyGradient, Train
 from commrl.pipelines.learning.returns import (
     continuation,
     lambda_returns,
-    masked_mean,
     members,
     rewards,
+    standardised,
     team_means,
 )
 from commrl.pipelines.policy.policy import acting_mask
@@ -40,8 +40,5 @@ def advantages(
     if pg.normalise:
         acting = acting_mask(episodes)[:, :-1]
         for own in slots:
-            acted = acting & own
-            centred = advantage - masked_mean(advantage, acted)
-            scaled = centred / (masked_mean(centred.square(), acted).sqrt() + 1e-8)
-            advantage = scaled.where(own, advantage)
+            advantage = standardised(advantage, acting & own).where(own, advantage)
     return advantage, target

@@ -19,7 +19,7 @@ from commrl.pipelines.config import Config
 from commrl.pipelines.config.sections import PolicyGradient
 from commrl.pipelines.learning.advantage import advantages
 from commrl.pipelines.learning.central import CentralCritic
-from commrl.pipelines.learning.returns import masked_mean
+from commrl.pipelines.learning.returns import masked_mean, standardised
 from commrl.pipelines.policy.policy import Policy, acting_mask
 
 CRITIC_LR = 1e-2
@@ -95,11 +95,10 @@ class LiarTrainer:
         valid = episodes[keys.VALID][:, :-1]
         joint = (_log_prob(outputs, episodes)[:, :-1] * acted).sum(-2)
         suspicion = self._suspicion(outputs, acted) if self._stealthy else joint.new_zeros(())
-        losses = []
-        for gain in gains.unbind(-2):
-            gain = gain - masked_mean(gain, valid)
-            gain = gain / (masked_mean(gain.square(), valid).sqrt() + 1e-8)
-            losses.append(self.price * suspicion - masked_mean(gain * joint, valid))
+        losses = [
+            self.price * suspicion - masked_mean(standardised(gain, valid) * joint, valid)
+            for gain in gains.unbind(-2)
+        ]
         return losses, masked_mean((value[:, :-1] - target).square(), acted), suspicion
 
     def _suspicion(self, outputs: dict[Key, Tensor], acted: Tensor) -> Tensor:

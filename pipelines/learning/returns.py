@@ -44,6 +44,12 @@ def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
     return values.where(mask, 0).sum() / mask.sum().clamp(min=1)
 
 
+def standardised(values: Tensor, mask: Tensor) -> Tensor:
+    """With mean 0 and deviation 1 where `mask` is True."""
+    centred = values - masked_mean(values, mask)
+    return centred / (masked_mean(centred.square(), mask).sqrt() + 1e-8)
+
+
 def members(episodes: TensorDictBase, teams: int) -> Tensor:
     """[teams, N, 1], True for each team's slots."""
     if teams == 1:

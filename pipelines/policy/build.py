@@ -51,14 +51,18 @@ def memory(config: Config, env: TaskEnv, inbox: int = 0) -> Module:
     )
 
 
+def novelty(config: Config, obs_size: int) -> Module:
+    chosen = config.novelty
+    return components.RNDScorer(obs_size, chosen.width, chosen.lr, chosen.weight_decay)
+
+
 def scorer(config: Config, env: TaskEnv) -> Module:
     """Observation → importance, with the salience and the curiosity bonus made from it."""
-    novelty = config.novelty
-    parts = [components.RNDScorer(env.obs_size, novelty.width, novelty.lr, novelty.weight_decay)]
+    parts = [novelty(config, env.obs_size)]
     if config.receiver.weighs_importance and config.receiver.standardise:
         parts.append(components.Salience(config.receiver.temperature))
-    if novelty.bonus:
-        parts.append(components.Curiosity(novelty.bonus))
+    if config.novelty.bonus:
+        parts.append(components.Curiosity(config.novelty.bonus))
     return Chain(*parts)
 
 
@@ -164,7 +168,7 @@ def head(config: Config, env: TaskEnv, inbox: int = 0) -> Module:
     elif env.task.continuous:
         parts = [
             components.MeanHead(features, env.n_actions, model.head, agents),
-            *[components.StayInBounds()] * env.task.bounded_actions,
+            *[components.StayInBounds()] * (env.task.unbounded is None),
             components.ActionScale(env.n_actions, config.pg.action_scale, agents),
             components.GaussianActor(),
             components.GaussianActionLikelihood(),

@@ -215,18 +215,18 @@ class OnSteps:
     BLOCK = 256  # steps in a call: few enough to stay in the cache, and of one shape
 
     def __init__(self, policy: Any) -> None:
-        self._policy, self._fused = policy, dict[nn.Module, Fused]()
+        self._policy, self._fused = policy, dict[nn.Module, Fused | None]()
 
     def __call__(self, module: nn.Module, *inputs: Tensor) -> Tensor:
-        if not (self._policy.fusion and can_fuse([module])):
+        if (fusion := self._policy.fusion) and module not in self._fused:
+            stateless, axes = _Stateless(module, fusion.dtype), ["steps"] * len(inputs)
+            self._fused[module] = Fused(stateless, axes) if can_fuse([module]) else None
+        if not (fusion and (fused := self._fused[module])):
             return module(*inputs)
-        if module not in self._fused:
-            stateless = _Stateless(module, self._policy.fusion.dtype)
-            self._fused[module] = Fused(stateless, ["steps"] * len(inputs))
         count = len(inputs[0])
         sizes = [self.BLOCK] * (count // self.BLOCK - 1)
         sizes += [rounded_up(left := count - sum(sizes), 2 * self.BLOCK + 1)]
         if extra := sizes[-1] - left:
             inputs = tuple(torch.cat([x, x.new_zeros(extra, *x.shape[1:])]) for x in inputs)
         plan = Scan([], [sizes] * len(inputs), sizes, [sizes], [products.OneDNN()] * len(sizes))
-        return plan(self._fused[module], inputs)[0][:count]
+        return plan(fused, inputs)[0][:count]

@@ -1,17 +1,14 @@
 """The channel, liars and defences that a run's settings ask for, around any method's parts."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import torch
 from tensordict.nn import TensorDictModuleBase as Module
-from torch import Tensor
 
 from commrl.components import (
     Chain,
     Copy,
-    Part,
-    RNDScorer,
     coding,
     defences,
     distortion,
@@ -32,12 +29,12 @@ from commrl.components.packets import (
     Reach,
     Unpack,
 )
-from commrl.components.tarmac import MATCH
 from commrl.core import keys
 from commrl.core.errors import InputError
 from commrl.core.keys import Key
 from commrl.envs import TaskEnv
 from commrl.pipelines.config import Config, link_sections, names
+from commrl.pipelines.policy import build
 from commrl.pipelines.policy.parts import Parts
 from commrl.pipelines.policy.policy import Policy
 from commrl.pipelines.policy.probing import ProbingPolicy
@@ -45,7 +42,7 @@ from commrl.pipelines.policy.teams import by_team
 
 MAX_AGENTS_FOR_ALIKE = 64  # each receiver keeps a record of every pair of senders
 # Marks the stages' weights in a checkpoint. A stage's name also holds what its weights depend on.
-_STAGE = "stage_"
+STAGE = "stage_"
 
 Stages = Iterator[tuple[str, Module]]
 
@@ -81,45 +78,12 @@ def connect(parts: Parts, config: Config, env: TaskEnv, *, packets: bool = False
         parts = replace(parts, gate=Chain(allowance, parts.gate))
     builder = _Builder(parts, config, env)
     allowance.messages = (config.gate.bits or 0) / (builder.packet_bits * parts.rounds)
-    parts = replace(parts, channel=Chain({_STAGE + name: s for name, s in builder.stages()}))
+    parts = replace(parts, channel=Chain({STAGE + name: s for name, s in builder.stages()}))
     return parts.policy(*roster, kind=ProbingPolicy if builder.probes else kind)
 
 
 def has_one_choice(env: TaskEnv) -> bool:
     return not (env.task.continuous or env.task.action_parts)
-
-
-def held_values(policy: Policy, env: TaskEnv) -> int:
-    """Roughly, the values that one agent holds in a step and that `model.width` does not bound."""
-    graph = policy.graph
-    carried = sum(graph.widths[s] for s, key in graph.carried.items() if key not in graph.lasting)
-    return carried + env.n_agents * policy.writes(MATCH) + _heard_values(policy, env)
-
-
-def _heard_values(policy: Policy, env: TaskEnv) -> int:
-    """The values that one agent holds of an exchange, if each receiver has its own packets."""
-    modules = list(policy.modules())
-    if not any(isinstance(m, Reach) and (m.per_link or policy.teams > 1) for m in modules):
-        return 0
-    sizes = [m.layout.size for m in modules if isinstance(m, Pack)]
-    return env.n_agents * sum(
-        sizes + [m.features for m in modules if isinstance(m, trust.LeaveOneOut)]
-    )
-
-
-def fitted_weights(
-    policy: Policy, saved: Mapping[str, Tensor]
-) -> tuple[dict[str, Tensor], list[Module]]:
-    """`saved` for a policy whose link may differ, and the link's parts that it does not cover."""
-    new = {k: v for k, v in policy.state_dict().items() if f".{_STAGE}" in k}
-    team = {k: v for k, v in saved.items() if f".{_STAGE}" not in k}
-    missing = [name for name in new if name not in saved]
-    added = [
-        part
-        for path, part in policy.named_modules()
-        if isinstance(part, Part) and any(name.startswith(f"{path}.") for name in missing)
-    ]
-    return team | {name: saved.get(name, value) for name, value in new.items()}, added
 
 
 class _Builder:
@@ -140,9 +104,7 @@ class _Builder:
         yield "pack", Pack(self.layout)
         yield "own_gate", Link().remap({ON_AIR: OWN_OPEN})
         if self.bids and keys.IMPORTANCE not in self.widths:
-            novelty = self.config.novelty
-            scorer = RNDScorer(self.obs_size, novelty.width, novelty.lr, novelty.weight_decay)
-            yield "scorer", scorer
+            yield "scorer", build.novelty(self.config, self.obs_size)
         if self.bids:
             yield "bid", Copy(keys.IMPORTANCE, BID)
         if self.config.liars.count:

@@ -8,7 +8,6 @@ from commrl.core import keys
 from commrl.core.compiling import has_compiler, say_once
 from commrl.core.keys import Key
 from commrl.envs import TaskEnv
-from commrl.envs.tasks.base import Task
 from commrl.pipelines.config import Config
 from commrl.pipelines.policy.fusion import Fusion
 from commrl.pipelines.policy.graph import run
@@ -34,17 +33,15 @@ def fusion_for(policy: Policy, config: Config, env: TaskEnv) -> Fusion | None:
         return None
     precision = config.train.precision
     halved = precision == "bfloat16" or (precision == "auto" and config.model.width >= WIDE)
-    deaths = env.task.deaths and type(env.task).lives is not Task.lives
-    births = deaths and env.task.births
     observation = env.observation_spec[keys.OBSERVATION].zero()
     return Fusion(
         dtype=torch.bfloat16 if halved and has_bfloat16() else torch.float32,
         agents=env.n_agents,
         obs_size=env.obs_size,
         compact=not isinstance(observation, Tensor),
-        deaths=deaths,
-        births=births,
-        shared=frozenset() if births else _shared(policy, env),
+        deaths=env.task.deaths,
+        births=env.task.births,
+        shared=frozenset() if env.task.births else _shared(policy, env),
     )
 
 

@@ -11,9 +11,10 @@ from typing import Any
 from commrl.core.errors import InputError
 from commrl.core.settings import flatten
 from commrl.pipelines.config import names
+from commrl.pipelines.files import read_json
 from commrl.pipelines.run.folder import FORMAT, RunFolder
 from commrl.pipelines.run.metrics import HEADLINE
-from commrl.pipelines.study.folder import STRESS, StudyFolder, read_json
+from commrl.pipelines.study.folder import STRESS, StudyFolder
 
 # Runs that differ only in these are seeds of one experiment.
 _INCIDENTAL = ("seed", "device", "threads", "log.")

@@ -35,7 +35,7 @@ def interquartile_mean(values: np.ndarray) -> np.ndarray:
     return np.sort(values)[..., cut : values.shape[-1] - cut].mean(-1)
 
 
-def stratified_interquartile_mean(tasks: Sequence[ArrayLike], seed: int = 0) -> Estimate:
+def stratified_interquartile_mean(tasks: Sequence[ArrayLike]) -> Estimate:
     """The interquartile mean of all tasks' runs, with a bootstrap over the seeds within each.
 
     A plain percentile interval is too narrow with few seeds, so its tails are those of Hesterberg's
@@ -45,7 +45,7 @@ def stratified_interquartile_mean(tasks: Sequence[ArrayLike], seed: int = 0) -> 
     value, fewest = interquartile_mean(np.concatenate(scores)), min(map(len, scores))
     if fewest < 2:
         return Estimate(value, np.nan, np.nan)
-    generator = np.random.default_rng(seed)
+    generator = np.random.default_rng(0)
     drawn = np.hstack([generator.choice(task, (RESAMPLES, len(task))) for task in scores])
     freedom = sum(len(task) - 1 for task in scores)
     reach = special.stdtrit(freedom, (1 + LEVEL) / 2) * np.sqrt(fewest / (fewest - 1))

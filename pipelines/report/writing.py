@@ -5,11 +5,11 @@ from pathlib import Path
 
 import matplotlib as mpl
 
+from commrl.pipelines.files import replacing
 from commrl.pipelines.report import figures, tables
 from commrl.pipelines.report.analysis import Analysis, analyse
 from commrl.pipelines.report.page import page
 from commrl.pipelines.report.results import read_results
-from commrl.pipelines.run.folder import replacing
 
 PAGE = "report.html"
 

@@ -7,7 +7,8 @@ from typing import Any
 
 from commrl.core.errors import InputError
 from commrl.pipelines.config import Config
-from commrl.pipelines.run.folder import RunFolder, versions
+from commrl.pipelines.files import versions
+from commrl.pipelines.run.folder import RunFolder
 
 PLAIN = "uncompiled"
 

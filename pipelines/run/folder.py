@@ -1,60 +1,21 @@
-"""The files of a run. Each is replaced whole or not at all."""
+"""The files of a run."""
 
 import csv
 import io
 import json
-import os
-import platform
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict
-from importlib.metadata import version
 from pathlib import Path
-from typing import IO, Any
-
-from filelock import FileLock, Timeout
+from typing import Any
 
 from commrl.core.errors import InputError
 from commrl.core.settings import flatten, override
 from commrl.pipelines.config import Config
 from commrl.pipelines.config.resolve import read_small, untuned
+from commrl.pipelines.files import Folder, replacing, versions, write_json
 from commrl.pipelines.run import archive
 
 FORMAT = 1
-_LOCK, _PARTIAL = ".lock", ".partial"
-
-
-def versions() -> dict[str, str]:
-    packages = {name: version(name) for name in ("commrl", "torch", "torchrl", "tensordict")}
-    return packages | {"python": platform.python_version()}
-
-
-class Folder:
-    """A folder that one command fills, starting with its `marker` file."""
-
-    path: Path
-    marker: Path
-
-    def is_free(self) -> bool:
-        """True unless the path holds anything but what a command killed at its start leaves."""
-        if not self.path.is_dir():
-            return not self.path.exists()
-        leftovers = {_LOCK, self.marker.name + _PARTIAL}
-        return all(entry.name in leftovers for entry in self.path.iterdir())
-
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Be the folder's only writer. The lock ends with the process, however it dies."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self.path / _LOCK, timeout=0)
-        try:
-            lock.acquire()
-        except Timeout:
-            raise InputError(f"another process is writing to {self.path}") from None
-        try:
-            yield
-        finally:
-            lock.release()
 
 
 class RunFolder(Folder):
@@ -115,22 +76,3 @@ class RunFolder(Folder):
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         write_json(self.summary, summary)
-
-
-def write_json(path: Path, record: Mapping[str, Any]) -> None:
-    with replacing(path) as file:
-        file.write(json.dumps(record, indent=2).encode() + b"\n")
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """Write beside `path`, and take its place only once the bytes are on the disk."""
-    partial = path.with_name(path.name + _PARTIAL)
-    try:
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

@@ -9,8 +9,9 @@ from typing import Any
 import psutil
 
 from commrl.pipelines.config import Config
+from commrl.pipelines.files import replacing
 from commrl.pipelines.run import curves
-from commrl.pipelines.run.folder import RunFolder, replacing
+from commrl.pipelines.run.folder import RunFolder
 from commrl.pipelines.run.metrics import Tally
 
 Clocks = tuple[float, float]  # wall and CPU

@@ -8,15 +8,16 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from commrl.core.errors import CommrlError, InputError
+from commrl.core.errors import CommrlError
+from commrl.core.extras import require
 from commrl.pipelines.config import Config
 
 
 def require_loggers(config: Config) -> None:
     wanted = {"tensorboard": config.log.tensorboard, "wandb": config.log.wandb != "off"}
     for package, on in wanted.items():
-        if on and find_spec(package) is None:
-            raise InputError(f"log.{package} needs that package: pip install {package}")
+        if on and find_spec(package) is None:  # importing waits until W&B's reports are off
+            require(package, extra=package)
 
 
 @contextmanager

@@ -1,13 +1,14 @@
 """A trained team's weights in a policy whose link may differ from the one that it learned on."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import closing
 from typing import Any
 
 from tensordict import TensorDictBase
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import AdamW
 
+from commrl.components import Part
 from commrl.core import keys
 from commrl.envs import TaskEnv
 from commrl.pipelines.config import Config
@@ -15,7 +16,7 @@ from commrl.pipelines.learning.collector import Lasting
 from commrl.pipelines.learning.episodes import minibatches
 from commrl.pipelines.learning.returns import masked_mean
 from commrl.pipelines.policy import Policy
-from commrl.pipelines.policy.link import fitted_weights
+from commrl.pipelines.policy.link import STAGE
 from commrl.pipelines.policy.policy import acting_mask
 from commrl.pipelines.run import checkpoints, seeding
 from commrl.pipelines.run.evaluation import play_apart
@@ -34,6 +35,21 @@ def restore(policy: Policy, config: Config, folder: RunFolder) -> list[nn.Module
         with closing(seeding.make_env(config, 1)) as env:
             _calibrate(policy, config, env, added)
     return added
+
+
+def fitted_weights(
+    policy: Policy, saved: Mapping[str, Tensor]
+) -> tuple[dict[str, Tensor], list[nn.Module]]:
+    """`saved` for a policy whose link may differ, and the link's parts that it does not cover."""
+    fresh = policy.state_dict()
+    parts = {f"{path}.": part for path, part in policy.named_modules() if isinstance(part, Part)}
+    weights = {name: x for name, x in saved.items() if f".{STAGE}" not in name or name in fresh}
+    missing = [name for name in fresh if f".{STAGE}" in name and name not in saved]
+    # The global state's size follows the team's, and the guess at it serves training alone.
+    guessing = tuple(path for path, part in parts.items() if keys.STATE_GUESS in part.out_keys)
+    resized = [n for n in fresh if n.startswith(guessing) and fresh[n].shape != saved[n].shape]
+    added = [part for path, part in parts.items() if any(n.startswith(path) for n in missing)]
+    return weights | {name: fresh[name] for name in missing + resized}, list(added)
 
 
 def _calibrate(

@@ -5,6 +5,7 @@ import shlex
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any, Self
 
 from tensordict import TensorDictBase
@@ -13,7 +14,7 @@ from torchrl.checkpoint import StopOnSignal
 
 from commrl.components.liars import LearnedLiar
 from commrl.core import keys
-from commrl.core.devices import require_room, tune_memory_use, using_threads
+from commrl.core.devices import tune_memory_use, using_threads
 from commrl.core.errors import CommrlError, DivergedError, InputError, TaskError
 from commrl.envs import TaskEnv
 from commrl.envs.outside.finding import runs_users_code
@@ -22,7 +23,7 @@ from commrl.pipelines.learning.calibration import Calibration
 from commrl.pipelines.learning.liar_trainer import LiarTrainer
 from commrl.pipelines.learning.scaling import RewardScaler
 from commrl.pipelines.policy import Parts
-from commrl.pipelines.policy.link import connect, held_values
+from commrl.pipelines.policy.link import connect
 from commrl.pipelines.policy.tuning import fusion_for
 from commrl.pipelines.run import seeding
 from commrl.pipelines.run.checkpoints import Checkpoints
@@ -31,6 +32,7 @@ from commrl.pipelines.run.evaluation import evaluate
 from commrl.pipelines.run.folder import RunFolder
 from commrl.pipelines.run.history import Clocks, History, clocks
 from commrl.pipelines.run.loggers import open_loggers, require_loggers
+from commrl.pipelines.run.room import held_values, require_room_to_learn
 
 
 class Interrupted(KeyboardInterrupt):
@@ -63,10 +65,10 @@ class Run:
         require_loggers(config)
         self.config, self.folder = config, folder
         self.env = seeding.make_env(config, config.train.envs)
-        _require_room_to_learn(config, self.env, config.model.width)
+        require_room_to_learn(config, self.env, config.model.width)
         seeding.seed_globally(seeding.derive(config.seed, seeding.TRAINING_POLICY))
         self.policy = connect(parts(config, self.env), config, self.env).to(self.env.device)
-        _require_room_to_learn(config, self.env, held_values(self.policy, self.env) // 4)
+        require_room_to_learn(config, self.env, held_values(self.policy, self.env) // 4)
         self.policy.fusion = fusion_for(self.policy, config, self.env)
         self._resume, self._recipe = resume, recipe
         self._display = Display(config.frames, quiet)
@@ -163,7 +165,7 @@ class Run:
             say(f"Results may differ from an unbroken run's: {'; '.join(changed)}.")
         if not restored and folder.metrics.exists():
             raise InputError(f"{folder.path} has results but no checkpoint to continue from")
-        folder.write_config(config, self._recipe)
+        folder.write_config(config, self._recipe and Path(self._recipe).name)
         if not restored:
             checkpoints.save()
         say(
@@ -196,20 +198,6 @@ class Run:
             raise DivergedError("training diverged: the policy's weights are not finite")
         checkpoints.save()
         self.history.publish(self.folder, with_curves=True)
-
-
-def _require_room_to_learn(config: Config, env: TaskEnv, width: int) -> None:
-    """Refuse a batch that surely cannot fit.
-
-    A step keeps three copies of what it shows, and at least 12 × `width` floats an agent.
-    """
-    steps = min(config.train.max_steps or env.horizon, env.horizon) + 1
-    episode, seen = 4 * steps * env.n_agents * width, 3 * steps * env.step_bytes
-    seen *= env.task.limited  # or else episodes may be far shorter than their horizon
-    collected = seen + episode * (2 if config.value_based else 12)
-    require_room("train.envs", config.train.envs, collected, env.device)
-    if config.value_based:
-        require_room("q.batch", config.q.batch, seen + episode * 12, env.device)
 
 
 def _scheduled(objects: Iterable[Any]) -> list[Any]:

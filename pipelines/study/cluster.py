@@ -15,8 +15,9 @@ from typing import Any
 
 from commrl.core.errors import CommrlError, InputError
 from commrl.core.extras import require
-from commrl.pipelines.run.folder import RunFolder, replacing
-from commrl.pipelines.study.local import WORKERS_PER_GPU
+from commrl.pipelines.files import replacing
+from commrl.pipelines.run.folder import RunFolder
+from commrl.pipelines.study.local import BYTES_PER_WORKER, WORKERS_PER_GPU
 from commrl.pipelines.study.plan import Job
 from commrl.pipelines.study.pool import Outcome, Work, attempt
 
@@ -29,17 +30,20 @@ class RayPool:
         self, work: Work, home: Path, size: int | None, address: str, device: str, threads: int
     ) -> None:
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+        # Under `uv run`, Ray would upload the whole working directory.
+        os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
         _require_listener(address)
         self._ray = ray = require("ray", extra="ray")
         try:
             ray.init(address, logging_level="ERROR", log_to_driver=False)
         except (ray.exceptions.RayError, RuntimeError) as error:
             raise CommrlError(f"cannot join the Ray cluster at {address}: {error}") from None
-        self._needs = {"CPU": threads, "GPU": 0 if device == "cpu" else 1 / WORKERS_PER_GPU}
+        gpus = 0 if device == "cpu" else 1 / WORKERS_PER_GPU
+        self._needs = {"CPU": threads, "GPU": gpus, "memory": BYTES_PER_WORKER}
         self._work, self._home, self._limit = work, home, size
         self._device = device.partition(":")[0]  # Ray shows a task only its own GPU
         # A process for each slice, so that nothing of one user's module outlives its run.
-        shares = {"num_cpus": threads, "num_gpus": self._needs["GPU"]}
+        shares = {"num_cpus": threads, "num_gpus": gpus, "memory": BYTES_PER_WORKER}
         self._task = ray.remote(**shares, max_calls=1, max_retries=0)(_slice)
         self._running: dict[Any, tuple[Job, Path]] = {}
         if not self._capacity():
@@ -53,8 +57,12 @@ class RayPool:
         return self._limit or self._capacity() + 1
 
     def _capacity(self) -> int:
-        has = self._ray.cluster_resources()
-        return int(min(has.get(name, 0) // need for name, need in self._needs.items() if need))
+        """A run must fit on one node."""
+        return sum(
+            int(min(node["Resources"].get(k, 0) // need for k, need in self._needs.items() if need))
+            for node in self._ray.nodes()
+            if node["Alive"]
+        )
 
     def start(self, job: Job, folder: Path) -> None:
         code = _read(self._home, self._home.glob("*.py"))

@@ -1,11 +1,10 @@
 """The files of a study."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 from commrl.core.errors import InputError
-from commrl.pipelines.run.folder import Folder, write_json
+from commrl.pipelines.files import Folder, read_json, write_json
 
 FORMAT = 1
 STRESS = "stress.json"  # in a run's folder: scores by the change that they were measured under
@@ -14,16 +13,6 @@ UNSTRESSED = "none"
 
 def stress_name(setting: str, value: Any) -> str:
     return f"{setting}={value}"
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    """A record that commrl wrote, or {} if it has not yet."""
-    if not path.is_file():
-        return {}
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (ValueError, TypeError, RecursionError) as error:
-        raise InputError(f"{path} is damaged or is not commrl's ({error})") from None
 
 
 class StudyFolder(Folder):

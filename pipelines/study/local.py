@@ -36,7 +36,7 @@ class LocalPool:
     def __init__(self, work: Work, home: Path, size: int, devices: Sequence[str]) -> None:
         self.size, self._work, self._home, self._devices = size, work, home, devices
         self._running: dict[Any, tuple[Job, Any, Any, str]] = {}
-        self._context = worker_context()
+        self._context = worker_context(work.__module__)
 
     def start(self, job: Job, folder: Path) -> None:
         busy = [device for *_, device in self._running.values()]

@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
@@ -13,14 +13,15 @@ from typing import Any
 from commrl.core.errors import InputError, unknown_name
 from commrl.core.settings import flatten
 from commrl.pipelines.config import read_toml, resolve
+from commrl.pipelines.config.sections import contradicted
 
 MAX_RUNS = 100_000
 MAX_NAME = 100
 KEYS = ("methods", "tasks", "seeds", "baseline", "settings", "grid", "stress")
-STRESS: dict[str, list[Any]] = {
-    "channel.loss": [0.1, 0.3, 0.6],
-    "liars.kind": ["muted", "random", "inverted"],
-}
+DEFAULT_STRESS = (
+    *(("channel.loss", loss) for loss in (0.1, 0.3, 0.6)),
+    *(("liars.kind", kind) for kind in ("muted", "random", "inverted")),
+)
 # These change where a run is trained, and not what it is.
 _PLACEMENT = ("device", "threads")
 
@@ -103,8 +104,8 @@ def _study(content: Mapping[str, Any], home: Path) -> Study:
     count = points(methods) * points(tasks) * math.prod(map(len, grid.values())) * len(seeds)
     if count > MAX_RUNS:
         raise InputError(f"the study has {count:,} runs, and the limit is {MAX_RUNS:,}")
-    tests = STRESS if "stress" not in content else _grid(content, "stress")
-    stress = tuple((name, value) for name, values in tests.items() for value in values)
+    tests = tuple((name, x) for name, values in _grid(content, "stress").items() for x in values)
+    stress = tests if "stress" in content else DEFAULT_STRESS
     variants: dict[tuple[str, str], Job] = {}
     for method, task in product(methods, tasks):
         for job in _variants(method, task, shared, grid, seeds[0], stress):
@@ -125,23 +126,35 @@ def _variants(
     seed: int,
     stress: tuple[tuple[str, Any], ...],
 ) -> Iterator[Job]:
-    own = task.settings | method.settings
-    axes = {k: v for k, v in grid.items() if k not in own} | task.grid | method.grid
-    if "seed" in shared | own | axes:
+    grids = grid, task.grid, method.grid
+    if any("seed" in table for table in (shared, task.settings, method.settings, *grids)):
         raise InputError("seed cannot be a setting; list it under seeds")
     code = hashlib.sha256(method.recipe.read_bytes()).hexdigest() if method.recipe else None
-    for values in product(*axes.values()):
-        point = dict(zip(axes, values, strict=True))
+
+    def at(points: Sequence[dict[str, Any]]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """All settings at a point of each grid, and those of them that the grids decide."""
+        settings: dict[str, Any] = {}
+        varied: dict[str, Any] = {}
+        for fixed, point in zip((shared, task.settings, method.settings), points, strict=True):
+            for layer in (fixed, point):
+                for name in (*layer, *contradicted(layer)):
+                    settings.pop(name, None), varied.pop(name, None)
+                settings |= layer
+            varied |= point
+        return settings, varied
+
+    for points in product(*map(_points, grids)):
         try:
-            config = resolve(method.kind, task.kind, shared, own, point)
+            config = resolve(method.kind, task.kind, at(points)[0])
         except InputError as error:
             raise InputError(f"{method.name} on {task.name}: {error}") from None
         # A method that ignores an axis runs once, not once for each of its values.
         unused = set() if method.recipe else config.unused_sections
-        point = {k: v for k, v in point.items() if k.partition(".")[0] not in unused}
+        read = [{k: v for k, v in x.items() if k.partition(".")[0] not in unused} for x in points]
+        settings, point = at(read)
         of_task = {k: v for k, v in point.items() if k.startswith("env.") or k in task.grid}
         label = _name(method.name, {k: v for k, v in point.items() if k not in of_task})
-        arena, settings = _name(task.name, of_task), shared | own | point
+        arena = _name(task.name, of_task)
         meaning = {k: v for k, v in settings.items() if k not in _PLACEMENT}
         # Whatever decides a run's result also decides its folder, so an edited study mixes nothing.
         identity = json.dumps([method.kind, task.kind, meaning, code], sort_keys=True, default=str)
@@ -150,6 +163,10 @@ def _variants(
         yield Job(
             label, arena, seed, method.kind, task.kind, settings, method.recipe, stress, group
         )
+
+
+def _points(grid: dict[str, list[Any]]) -> list[dict[str, Any]]:
+    return [dict(zip(grid, values, strict=True)) for values in product(*grid.values())]
 
 
 def _entry(item: Any, kind: str, home: Path) -> _Entry:

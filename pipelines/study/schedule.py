@@ -9,8 +9,9 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from torchrl.checkpoint import StopOnSignal
 
+from commrl.pipelines.files import read_json
 from commrl.pipelines.run.run import Interrupted
-from commrl.pipelines.study.folder import StudyFolder, read_json
+from commrl.pipelines.study.folder import StudyFolder
 from commrl.pipelines.study.plan import Job
 from commrl.pipelines.study.pool import Pool
 

@@ -17,7 +17,8 @@ def main(argv: list[str] | None = None) -> int:
     try:
         args = parse(sys.argv[1:] if argv is None else argv)
         if args.command in ("sweep", "reproduce") and not args.ray:
-            worker_context()  # on another core, while this process imports the same
+            # On another core, while this process imports the same.
+            worker_context("commrl.recipes.sweep")
         # Collecting garbage while TorchRL loads would add a third to start-up.
         gc.disable()
         from commrl.recipes.cli import commands

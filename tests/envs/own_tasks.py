@@ -173,3 +173,10 @@ class Switches(Dials):
     def reset(self, seed=None, options=None):
         seen, _ = super().reset(seed)
         return seen, {name: {"action_mask": np.int8([2, 1, 0])} for name in seen}
+
+
+class Throttle(OneShot):
+    """The first value of an action has bounds, and the second has none."""
+
+    def action_space(self, agent):
+        return spaces.Box(np.float32([-1, -np.inf]), np.float32([1, np.inf]))

@@ -20,18 +20,23 @@ class StarCraft2Env:
         log=None,
         lose_every=0,
         real_process=False,
+        fails_first=None,
         **options,
     ):
         self.continuing_episode, self.options = continuing_episode, options
         self.log, self.lose_every, self.real_process = log, lose_every, real_process
         self.random = np.random.default_rng(seed)
         self.force_restarts = self.episodes = self.divisor = self.total_steps = 0
-        self.games, self.running = [], False
+        self.games, self.running, self.fails_first = [], False, fails_first
 
     def get_env_info(self):
         return {"n_agents": 2, "n_actions": 4, "obs_shape": 3, "state_shape": 2, "episode_limit": 3}
 
     def reset(self):
+        if self.fails_first and not Path(self.fails_first).exists():
+            Path(self.fails_first).touch()
+            self.force_restarts += 1
+            raise KeyError(0)
         if not self.episodes:
             assert not self.divisor, "reset again before an episode ended: a second game"
             self.divisor += 2

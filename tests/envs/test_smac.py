@@ -110,6 +110,11 @@ def test_a_lost_connection_is_dropped_and_counted():
         play(env, policy, explore=True)
 
 
+def test_a_connection_lost_in_the_first_reset_gets_a_new_game():
+    _, env, policy = build("silent", "smac/3m", INLINE, {"env.fails_first": "failed"})
+    assert len(play(env, policy, explore=True)) == 6 and Path("failed").exists()
+
+
 def test_a_run_learns_in_parallel_games_and_closes_them_all():
     settings = {
         "frames": 1000,

@@ -11,9 +11,9 @@ from commrl.core import keys
 from commrl.core.errors import InputError
 from commrl.pipelines.config import names
 from commrl.pipelines.learning.collector import play
-from commrl.pipelines.policy.link import fitted_weights
 from commrl.pipelines.policy.policy import acting_mask
 from commrl.pipelines.run.metrics import Tally
+from commrl.pipelines.run.restoring import fitted_weights
 from commrl.recipes import api
 
 TALKING = [method for method in names.METHODS if method != "silent"]

@@ -148,6 +148,26 @@ def test_the_example_the_torch_models_and_a_damaged_packet(tmp_path, root):
     assert not any(str(root).encode() in p.read_bytes() for p in (tmp_path / "export").iterdir())
 
 
+def test_only_an_actions_bounded_values_are_clipped(tmp_path):
+    exported(tmp_path, "silent", "own_tasks:Throttle", {"model.agent_id": False, "env.horizon": 1})
+    agent, actions = runtime.Agent(tmp_path / "export", seed=0), []
+    agent.manifest["greedy"] = False
+    for _ in range(200):
+        agent.send([0, 0])
+        actions.append(agent.act({}))
+    bounded, unbounded = np.abs(actions).max(0)
+    assert bounded == 1 and unbounded > 1.2
+
+
+def test_an_agent_turns_telemetry_off_before_onnxruntime_loads(tmp_path, monkeypatch):
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
+    (tmp_path / "onnxruntime.py").write_text(
+        "import os; print(os.environ['ORT_DISABLE_TELEMETRY'])"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    assert subprocess.check_output([sys.executable, runtime.__file__], text=True) == "1\n"
+
+
 @pytest.mark.parametrize("bits", [1, 3, 8, 13])
 def test_packing_is_tight_and_loses_nothing(bits):
     message = {

@@ -138,6 +138,14 @@ def test_shared_weights_run_with_another_team_size(tmp_path, method, learner):
     assert (seven["bits_per_step"] > 0) == (method != "silent") and seven["length"] == 8
 
 
+def test_a_team_that_learned_to_guess_the_state_runs_at_another_size(tmp_path):
+    api.train("commnet", "predator-prey/easy", SMALL, {"frames": 1}, out=tmp_path, quiet=True)
+    (three, config), (five, _) = (api.load(tmp_path, {"env.predators": n}) for n in (3, 5))
+    pairs = list(zip(three.parameters(), five.parameters(), strict=True))
+    assert config.train.guess_state and sum(not torch.equal(*pair) for pair in pairs) == 2
+    assert api.evaluate(tmp_path, {"env.predators": 5})["bits_per_step"] == 5 * 32 * 32
+
+
 def test_evaluation_refuses_what_the_weights_cannot_do(run):
     with pytest.raises(InputError, match="does not fit"):
         api.evaluate(run.path, {"env.size": 6})

@@ -80,6 +80,33 @@ def test_a_grid_multiplies_only_what_reads_it(tmp_path):
     assert {job.arena for job in study.variants} == {"beacon env.agents=3", "beacon env.agents=5"}
 
 
+def test_a_methods_own_settings_win_and_clear_what_they_contradict(tmp_path):
+    text = """
+    methods = [
+        { method = "immac", name = "own", settings.gate.rate = 0.9 },
+        { method = "immac", name = "open", settings.gate.kind = "open" },
+        { method = "immac", name = "learned", settings.gate.kind = "learned" },
+    ]
+    tasks = [{ task = "beacon", grid.gate.rate = [0.1, 0.2] }]
+    seeds = [1]
+    settings.gate.threshold = 1
+    """
+    jobs = read_study(write(tmp_path, text)).jobs()
+    assert [(job.label, job.settings) for job in jobs] == [
+        ("own", {"gate.rate": 0.9}),
+        ("open", {"gate.kind": "open"}),
+        *(("learned", {"gate.rate": rate, "gate.kind": "learned"}) for rate in (0.1, 0.2)),
+    ]
+
+
+def test_the_default_stress_leaves_liars_out_of_a_task_with_teams(tmp_path):
+    text = 'methods = ["commnet"]\ntasks = ["beacon"]\nseeds = [1]\n' + SETTINGS
+    study = write(tmp_path, text.replace("beacon", "own_tasks:Spies") + "env.horizon = 1")
+    assert sweep(study, out=tmp_path / "out", quiet=True) == {}
+    (measured,) = tmp_path.rglob("stress.json")
+    assert [name[:7] for name in json.loads(measured.read_text())] == ["none", *["channel"] * 3]
+
+
 def test_a_changed_setting_or_recipe_gets_a_new_folder_and_a_new_name_does_not(tmp_path):
     def folder(name="a", frames=10, code="# 1"):
         (tmp_path / "mine.py").write_text(code)

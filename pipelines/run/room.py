@@ -1,0 +1,39 @@
+"""Whether a run's batches can fit in memory, judged before any is made."""
+
+from commrl.components.packets import Pack, Reach
+from commrl.components.tarmac import MATCH
+from commrl.components.trust import LeaveOneOut
+from commrl.core.devices import require_room
+from commrl.envs import TaskEnv
+from commrl.pipelines.config import Config
+from commrl.pipelines.policy import Policy
+
+
+def require_room_to_learn(config: Config, env: TaskEnv, width: int) -> None:
+    """Refuse a batch that surely cannot fit.
+
+    A step keeps three copies of what it shows, and at least 12 × `width` floats an agent.
+    """
+    steps = min(config.train.max_steps or env.horizon, env.horizon) + 1
+    episode, seen = 4 * steps * env.n_agents * width, 3 * steps * env.step_bytes
+    seen *= env.task.limited  # or else episodes may be far shorter than their horizon
+    collected = seen + episode * (2 if config.value_based else 12)
+    require_room("train.envs", config.train.envs, collected, env.device)
+    if config.value_based:
+        require_room("q.batch", config.q.batch, seen + episode * 12, env.device)
+
+
+def held_values(policy: Policy, env: TaskEnv) -> int:
+    """Roughly, the values that one agent holds in a step and that `model.width` does not bound."""
+    graph = policy.graph
+    carried = sum(graph.widths[s] for s, key in graph.carried.items() if key not in graph.lasting)
+    return carried + env.n_agents * policy.writes(MATCH) + _heard_values(policy, env)
+
+
+def _heard_values(policy: Policy, env: TaskEnv) -> int:
+    """The values that one agent holds of an exchange, if each receiver has its own packets."""
+    modules = list(policy.modules())
+    if not any(isinstance(m, Reach) and (m.per_link or policy.teams > 1) for m in modules):
+        return 0
+    sizes = [m.layout.size for m in modules if isinstance(m, Pack)]
+    return env.n_agents * sum(sizes + [m.features for m in modules if isinstance(m, LeaveOneOut)])
