@@ -14,7 +14,7 @@ from commrl.components.aggregators import (
     ImportanceWeights,
     MeanInbox,
 )
-from commrl.components.channel import BroadcastChannel
+from commrl.components.channel import BroadcastChannel, to_agents
 from commrl.components.encoders import (
     Copy,
     GRUCell,
@@ -79,4 +79,5 @@ __all__ = [
     "Synchrony",
     "TarMACAttention",
     "ThresholdGate",
+    "to_agents",
 ]

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from commrl.components.channel import own, per_agent
+from commrl.components.channel import own, to_agents
 from commrl.components.part import Chain, Part
 from commrl.core import keys
 from commrl.core.keys import Key
@@ -21,7 +21,7 @@ def mean_inbox(received: Tensor, delivered: Tensor, include_own: bool) -> Tensor
     total, count = received.sum(-2), heard.sum(-2)
     if not include_own:
         total, count = total - own(received), count - own(heard)
-    return per_agent(total / count.clamp(min=1), received.shape[-2])
+    return to_agents(total / count.clamp(min=1), received.shape[-2])
 
 
 def delivered_softmax(score: Tensor, delivered: Tensor) -> Tensor:
@@ -80,7 +80,7 @@ class WeightedSum(Part):
     def compute(self, received: Tensor, weights: Tensor) -> Tensor:
         if weights.shape[-2] > received.shape[-3]:
             return weights @ received.squeeze(-3)
-        return per_agent((weights.unsqueeze(-1) * received).sum(-2), received.shape[-2])
+        return to_agents((weights.unsqueeze(-1) * received).sum(-2), received.shape[-2])
 
 
 class ImportanceAttention(Chain):

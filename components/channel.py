@@ -67,6 +67,6 @@ def own(per_link: Tensor) -> Tensor:
     return per_link.diagonal(dim1=-3, dim2=-2).mT
 
 
-def per_agent(per_receiver: Tensor, agents: int) -> Tensor:
-    """[*B, R, D] -> [*B, N, D]."""
+def to_agents(per_receiver: Tensor, agents: int) -> Tensor:
+    """A row for each agent, from one for each receiver or one for all: [*B, R, D] -> [*B, N, D]."""
     return per_receiver.expand(*per_receiver.shape[:-2], agents, -1)

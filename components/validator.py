@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from commrl.components.channel import per_agent
+from commrl.components.channel import to_agents
 from commrl.components.part import Part
 from commrl.components.scoring import Rule, bernoulli_score, gaussian_score
 from commrl.core import keys
@@ -60,7 +60,7 @@ class Consensus(Part):
         lean = self.lean(received, delivered, alive)
         consensus = lean / alive.sum(-2, keepdim=True).clamp(min=1)
         inbox = self.gain * lean if self.centred else consensus + 0.5
-        return per_agent(consensus, alive.shape[-2]), per_agent(inbox, alive.shape[-2])
+        return to_agents(consensus, alive.shape[-2]), to_agents(inbox, alive.shape[-2])
 
     def lean(self, received: Tensor, delivered: Tensor, alive: Tensor) -> Tensor:
         """n · d, [*B, R, D]."""

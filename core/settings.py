@@ -100,7 +100,9 @@ def _opened(settings: Any, names: Iterable[str], prefix: str) -> Any:
         asked = {name.removeprefix(prefix) for name in names if name.startswith(prefix)}
         new = sorted(n for n in asked - set(values) if n.isidentifier() and not iskeyword(n))
         if len(values) + len(new) > MAX_OPTIONS:
-            raise InputError(f"a task takes at most {MAX_OPTIONS} options, not {len(new):,}")
+            raise InputError(
+                f"{prefix[:-1] or 'a task'} takes at most {MAX_OPTIONS} options, not {len(new):,}"
+            )
         base: type = type(settings)
         return _extended(base, tuple(new))(**values) if new else settings
     sections = {name: value for name, value in values.items() if isinstance(value, OpenSettings)}

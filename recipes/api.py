@@ -100,7 +100,7 @@ def restored(
     env = seeding.make_env(config, 1)
     with seeding.borrowed_generators():
         seeding.seed_globally(config.seed)  # for the weights of parts that the link adds
-        policy = connect(recipe.parts(config, env), config, env, packets=packets).to(env.device)
+        policy = connect(recipe.parts(config, env), config, env, packets=packets)
     episode = 12 * env.n_agents * held_values(policy, env)  # three copies, as float32
     require_room("eval.episodes", min(config.eval.episodes, BATCH), episode, env.device)
     if any(isinstance(module, LearnedLiar) for module in restore(policy, config, folder)):
@@ -171,6 +171,8 @@ def open_run(
         )
     if needed is None and recipe is not None:
         raise InputError(f"{folder.path} was made with a built-in recipe; leave out --recipe")
+    if recipe is not None:
+        folder.require_recipe(Path(recipe))
     config = changed(override(config, changes), *settings)
     return config, find_recipe(config, recipe)
 

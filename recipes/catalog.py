@@ -1,5 +1,6 @@
 """Which recipe serves which name, and how a user's own file takes its place."""
 
+import pkgutil
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -32,6 +33,7 @@ LEARNERS: dict[str, Callable[[Run], None]] = {
     "reinforce": reinforce.train,
     "mappo": mappo.train,
 }
+_neighbours: dict[str, Path] = {}  # a module's name, and the recipes' folder that last held one
 
 
 @dataclass(frozen=True)
@@ -71,8 +73,16 @@ def _import(path: Path) -> ModuleType:
     spec = spec_from_loader(loader.name, loader)
     assert spec is not None
     module = sys.modules[loader.name] = module_from_spec(spec)
-    # As when it is run as a script, it may import its neighbours.
-    if (folder := str(path.resolve().parent)) not in sys.path:
-        sys.path.append(folder)
+    _prefer_neighbours(path.resolve().parent)
     loader.exec_module(module)
     return module
+
+
+def _prefer_neighbours(folder: Path) -> None:
+    """As a script does, a recipe imports the modules beside it, and not another recipe's."""
+    sys.path[:] = [str(folder), *(entry for entry in sys.path if entry != str(folder))]
+    names = [module.name for module in pkgutil.iter_modules([str(folder)])]
+    others = {name for name in names if _neighbours.get(name, folder) != folder}
+    for name in [name for name in sys.modules if name.partition(".")[0] in others]:
+        del sys.modules[name]
+    _neighbours.update(dict.fromkeys(names, folder))

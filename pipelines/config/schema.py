@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from commrl.core.errors import InputError
-from commrl.core.settings import Settings, setting
+from commrl.core.settings import OpenSettings, Settings, setting
 from commrl.pipelines.config import link_sections, names, sections
 
 
@@ -36,6 +36,7 @@ class Config(Settings):
     ppo: sections.PPO = field(default_factory=sections.PPO)
     eval: sections.Eval = field(default_factory=sections.Eval)
     log: sections.Log = field(default_factory=sections.Log)
+    own: OpenSettings = field(default_factory=OpenSettings)  # whatever a user's recipe reads
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -89,8 +90,8 @@ class Config(Settings):
 
     @property
     def unused_sections(self) -> set[str]:
-        """The sections that this method and learner never read."""
-        unused = {"pg", "ppo"} if self.value_based else {"q"}
+        """The sections that this built-in method and learner never read."""
+        unused = {"own", "pg", "ppo"} if self.value_based else {"own", "q"}
         unused |= {"ppo"} if self.learner == "reinforce" else set()
         unused |= {"receiver"} if self.method in names.SYNCHRONY_METHODS else {"gin"}
         talk = {"message", "gate", "receiver", "channel", "defence"}

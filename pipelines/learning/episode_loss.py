@@ -22,7 +22,9 @@ class EpisodeLoss(LossModule):
     def __init__(self, policy: Policy, train: Train) -> None:
         super().__init__()
         for key in self.needs:
-            policy.require(key, type(self).__name__)
+            policy.require(
+                key, type(self).__name__, "; the head follows --learner, so name this loss's"
+            )
         self.policy, self.returns, self.on_steps = policy, train, OnSteps(policy)
 
     def forward(self, episodes: TensorDictBase) -> TensorDictBase:

@@ -8,8 +8,11 @@ from tensordict import TensorDictBase
 from torch import nn
 from torch.optim import Adam, AdamW, Muon, Optimizer, RMSprop
 
+from commrl.components import Part
+from commrl.core.compiling import say_once
 from commrl.core.errors import DivergedError
 from commrl.pipelines.config.sections import Optim
+from commrl.pipelines.policy.graph import is_ours
 from commrl.pipelines.policy.teams import TeamCopies
 
 
@@ -22,6 +25,8 @@ class Updater:
 
     def __init__(self, loss: nn.Module, settings: Optim) -> None:
         self.settings = settings
+        parts = (module for module in loss.modules() if isinstance(module, Part))
+        self._unproven = [part for part in parts if _trainable(part) and not is_ours(part)]
         apart = [
             (trainable, options)
             for module in loss.modules()
@@ -59,6 +64,12 @@ class Updater:
         """
         terms = dict(losses.items())
         torch.stack([v for name, v in terms.items() if name.startswith("loss")]).sum().backward()
+        while self._unproven:
+            part = self._unproven.pop()
+            if not any(
+                weight.grad is not None and weight.grad.any() for weight in part.parameters()
+            ):
+                say_once(f"{type(part).__name__}'s weights got no gradient, so it may never learn")
         for index, group in enumerate(self._groups):
             terms[f"grad_norm_{index}" if index else "grad_norm"] = nn.utils.clip_grad_norm_(
                 group, self.settings.clip, foreach=True

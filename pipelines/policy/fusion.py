@@ -13,14 +13,12 @@ from commrl.core import compact, keys
 from commrl.core.fusing import Fused
 from commrl.core.keys import Key
 from commrl.core.scanning import Scan
-from commrl.pipelines.policy.graph import Graph, Node, run
+from commrl.pipelines.policy.graph import OUR_PACKAGES, Graph, Node, is_ours, run
 from commrl.pipelines.policy.living import ROWS, is_living, living, living_only
 from commrl.pipelines.policy.packing import Packing, rounded_rows, rounded_up
 from commrl.pipelines.policy.unroll import Unroll
 
 _INIT = ("fusion", "is_init")
-_OWN = ("commrl.components", "commrl.pipelines")
-_PLAIN = (nn.Linear, nn.ReLU, nn.Sequential, nn.ModuleList)
 
 
 @dataclass(frozen=True)
@@ -56,15 +54,14 @@ class Fusion:
 
 def can_fuse(modules: Iterable[nn.Module]) -> bool:
     """A user's module may branch on values or change its attributes, so it is never traced."""
-    kinds = {type(inner) for module in modules for inner in module.modules()}
-    return all(kind in _PLAIN or kind.__module__.startswith(_OWN) for kind in kinds)
+    return all(map(is_ours, modules))
 
 
 def taken_as_fixed(policy: nn.Module) -> list[Any]:
     """The numbers and names in our own parts, and which tensors hold their weights."""
     facts: list[Any] = []
     for module in policy.modules():
-        if type(module).__module__.startswith(_OWN):
+        if type(module).__module__.startswith(OUR_PACKAGES):
             public = (
                 x for name, x in vars(module).items() if name[0] != "_" and name != "training"
             )

@@ -23,6 +23,8 @@ from commrl.core.keys import Key
 
 # What a policy may read from a task. The global state is not here: it is for training only.
 TASK_KEYS = (keys.OBSERVATION, keys.ACTION_MASK, keys.ALIVE, keys.IS_INIT, keys.TEAM, keys.POSITION)
+OUR_PACKAGES = ("commrl.components", "commrl.pipelines")
+_PLAIN = (nn.Linear, nn.ReLU, nn.Sequential, nn.ModuleList)
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,6 +141,12 @@ def is_chain(module: Any) -> bool:
     """Whether all that it does is to run its members in order."""
     sequential = isinstance(module, TensorDictSequential)
     return sequential and type(module).forward is TensorDictSequential.forward
+
+
+def is_ours(module: nn.Module) -> bool:
+    """Whether it holds no module of a user's."""
+    kinds = {type(inner) for inner in module.modules()}
+    return all(kind in _PLAIN or kind.__module__.startswith(OUR_PACKAGES) for kind in kinds)
 
 
 def is_replayed(module: TensorDictModuleBase) -> bool:

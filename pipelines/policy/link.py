@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-import torch
 from tensordict.nn import TensorDictModuleBase as Module
 
 from commrl.components import (
@@ -31,14 +30,15 @@ from commrl.components.packets import (
 )
 from commrl.core import keys
 from commrl.core.errors import InputError
-from commrl.core.keys import Key
 from commrl.envs import TaskEnv
 from commrl.pipelines.config import Config, link_sections, names
 from commrl.pipelines.policy import build
+from commrl.pipelines.policy.graph import is_ours, leaves
 from commrl.pipelines.policy.parts import Parts
 from commrl.pipelines.policy.policy import Policy
 from commrl.pipelines.policy.probing import ProbingPolicy
 from commrl.pipelines.policy.teams import by_team
+from commrl.pipelines.policy.trial import try_step
 
 MAX_AGENTS_FOR_ALIKE = 64  # each receiver keeps a record of every pair of senders
 # Marks the stages' weights in a checkpoint. A stage's name also holds what its weights depend on.
@@ -52,6 +52,15 @@ def connect(parts: Parts, config: Config, env: TaskEnv, *, packets: bool = False
 
     A perfect link adds nothing to `parts.policy()`, unless it is asked to carry `packets`.
     """
+    if not isinstance(parts, Parts):
+        raise InputError(f"parts(config, env) must return a Parts, not {type(parts).__name__}")
+    policy = _connected(parts, config, env, packets).to(env.device)
+    if not all(is_ours(node.module) for node in policy.graph.nodes):
+        try_step(policy.graph, env, list(leaves([parts.channel])) if parts.channel else ())
+    return policy
+
+
+def _connected(parts: Parts, config: Config, env: TaskEnv, packets: bool) -> Policy:
     count = config.liars.count
     if count >= env.n_agents:
         raise InputError(f"liars.count must be below the {env.n_agents} agents, got {count}")
@@ -90,7 +99,9 @@ class _Builder:
     def __init__(self, parts: Parts, config: Config, env: TaskEnv) -> None:
         self.config, self.agents, self.rounds = config, env.n_agents, parts.rounds
         self.obs_size, self.has_teams = env.obs_size, any(env.teams)
-        self.widths = _widths(parts.policy(), env)
+        graph = parts.policy().to(env.device).graph
+        values = try_step(graph, env)
+        self.widths = {key: values[key].shape[-1] for key in graph.written}
         self.layout = Layout({key: self.widths[key] for key in parts.payload()})
         self.bits = config.value_bits or BITS_PER_VALUE
         self.packet_bits = config.channel.codebook or self.bits * self.layout.size
@@ -205,11 +216,3 @@ class _Builder:
         if chosen.average != "mean":
             trim = chosen.trim if chosen.average == "trimmed" else None
             yield "average", defences.TrimmedMean(trim, self.include_own)
-
-
-def _widths(policy: Policy, env: TaskEnv) -> dict[Key, int]:
-    """The width of all that the policy writes, from one step on a blank observation."""
-    with torch.no_grad(), torch.random.fork_rng([]):
-        step = policy.to(env.device)(env.observation_spec[:1].zero())
-    written = {key: step.get(key, step.get(keys.after(key), None)) for key in policy.graph.written}
-    return {key: value.shape[-1] for key, value in written.items()}

@@ -83,10 +83,11 @@ class Policy(TensorDictModuleBase):
     def writes(self, key: Key) -> bool:
         return key in self.graph.written
 
-    def require(self, key: Key, user: str) -> None:
+    def require(self, key: Key, user: str, hint: str = "") -> None:
         """Fail, naming `user`, unless some part writes `key`."""
         if not self.writes(key):
-            raise InputError(f"{user} needs {keys.name(key)}, which no part of the policy writes")
+            missing = f"{keys.name(key)}, which no part of the policy writes"
+            raise InputError(f"{user} needs {missing}{hint}")
 
     def keep(self, *wanted: Key) -> None:
         """Store these keys too with every step that is collected from now on."""

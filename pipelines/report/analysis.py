@@ -13,6 +13,7 @@ from commrl.pipelines.report.statistics import (
     stratified_interquartile_mean,
 )
 from commrl.pipelines.run.metrics import HEADLINE
+from commrl.pipelines.study.folder import variants_of
 
 SEEDS_TO_TELL = 3  # with fewer, no difference gets a verdict
 SEEDS_TO_TRUST = 5
@@ -52,11 +53,13 @@ class Analysis:
 def analyse(results: Results, baseline: str | None = None) -> Analysis:
     """Compare with `baseline`: by default the study's, or else `silent` if it was run."""
     labels = results.labels
-    if baseline is not None and baseline not in labels:
+    if baseline is not None and not variants_of(baseline, labels):
         raise unknown_name("baseline", baseline, labels)
-    baseline = baseline or results.baseline or ("silent" if "silent" in labels else None)
+    baseline = baseline or results.baseline or ("silent" if variants_of("silent", labels) else None)
     rows = [
-        Row(arena, label, seeds, _scores(seeds), *_against(seeds, group.get(baseline or "")))
+        Row(
+            arena, label, seeds, _scores(seeds), *_against(seeds, _baseline(label, group, baseline))
+        )
         for arena, group in results.groups.items()
         for label, seeds in group.items()
     ]
@@ -67,6 +70,14 @@ def analyse(results: Results, baseline: str | None = None) -> Analysis:
     if left_out := [label for label in labels if label not in overall]:
         analysis.notes.append(f"Not on every task, so not in the overall score: {_few(left_out)}.")
     return analysis
+
+
+def _baseline(label: str, group: dict[str, Seeds], name: str | None) -> Seeds | None:
+    """Where a grid varied the baseline, the variant at the same point as `label`."""
+    for variant in variants_of(name, group) if name else []:
+        if set(variant.removeprefix(name or "").split()) <= set(label.split()):
+            return group[variant]
+    return None
 
 
 def _scores(seeds: Seeds) -> dict[str, Estimate]:

@@ -32,8 +32,8 @@ _SCORES = (
     "are paired by seed, on shared episodes, and are not corrected for multiple comparisons."
 )
 _OVERALL = (
-    "Returns are scaled from 0 for each task's worst run to 1 for its best. The 95% interval is a "
-    "bootstrap over seeds within each task."
+    "Returns are scaled from 0 for each task's worst run to 1 for its best. The 95% interval is "
+    "Student's t on a bootstrap over seeds within each task."
 )
 _PIXELS_PER_INCH = 96
 

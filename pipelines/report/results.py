@@ -12,7 +12,7 @@ from commrl.core.errors import InputError
 from commrl.core.settings import flatten
 from commrl.pipelines.config import names
 from commrl.pipelines.files import read_json
-from commrl.pipelines.run.folder import FORMAT, RunFolder
+from commrl.pipelines.run.folder import FORMAT, RunFolder, code_of
 from commrl.pipelines.run.metrics import HEADLINE
 from commrl.pipelines.study.folder import STRESS, StudyFolder
 
@@ -110,9 +110,11 @@ def _of_loose_runs(path: Path) -> Results:
 
 def _varying(runs: list[Result]) -> list[str]:
     keys = dict.fromkeys(key for run in runs for key in run.settings)
-    # A budget is enough to tell runs apart, and the schedule follows it.
+    # A schedule follows its budget, and code its file's name unless the file was edited.
     varying = [key for key in keys if len({repr(run.settings.get(key)) for run in runs}) > 1]
     followers = {"train.schedule_frames"} if "frames" in varying else set()
+    recipes = {(run.settings["recipe"], run.settings["code"]) for run in runs}
+    followers |= {"code"} if len(dict(recipes)) == len(recipes) else set()
     return [key for key in varying if not key.startswith(_INCIDENTAL) and key not in followers]
 
 
@@ -148,6 +150,7 @@ def _read(path: Path, name: str, results: Results, explained: bool = False) -> I
             )
         scores = {key: float(summary[key]) for key in (*HEADLINE, "frames", "episodes")}
         settings = flatten(record["settings"]) | {"recipe": record["recipe"]}
+        settings["code"] = code_of(folder.recipe) if folder.recipe.is_file() else None
         if not {"frames", "return"} <= curves.keys():
             raise InputError(f"{folder.metrics.name} lacks frames or return")
         yield Result(settings, scores, curves, read_json(path / STRESS))

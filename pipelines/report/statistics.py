@@ -38,8 +38,8 @@ def interquartile_mean(values: np.ndarray) -> np.ndarray:
 def stratified_interquartile_mean(tasks: Sequence[ArrayLike]) -> Estimate:
     """The interquartile mean of all tasks' runs, with a bootstrap over the seeds within each.
 
-    A plain percentile interval is too narrow with few seeds, so its tails are those of Hesterberg's
-    expanded interval, which matches Student's t.
+    The bootstrap gives only the standard error, for Student's t. Its own percentiles cannot leave
+    the range of the scores, and with three seeds would cover the truth 7 times in 10.
     """
     scores = [np.asarray(task, float) for task in tasks]
     value, fewest = interquartile_mean(np.concatenate(scores)), min(map(len, scores))
@@ -48,5 +48,6 @@ def stratified_interquartile_mean(tasks: Sequence[ArrayLike]) -> Estimate:
     generator = np.random.default_rng(0)
     drawn = np.hstack([generator.choice(task, (RESAMPLES, len(task))) for task in scores])
     freedom = sum(len(task) - 1 for task in scores)
-    reach = special.stdtrit(freedom, (1 + LEVEL) / 2) * np.sqrt(fewest / (fewest - 1))
-    return Estimate(value, *np.quantile(interquartile_mean(drawn), special.ndtr([-reach, reach])))
+    error = interquartile_mean(drawn).std() * np.sqrt(fewest / (fewest - 1))
+    half = special.stdtrit(freedom, (1 + LEVEL) / 2) * error
+    return Estimate(value, value - half, value + half)

@@ -50,13 +50,14 @@ def overall_scores(analysis: Analysis) -> Table:
 
 
 def spreadsheets(analysis: Analysis) -> dict[str, str]:
-    """CSV files by name: a row for each method and task, for each run, and for each method."""
+    """CSV files by name: a row for each method and task, each run, each stress and each method."""
     ends = ("", "_low", "_high")
     figures = [f"{name}{end}" for name in (*HEADLINE, "difference") for end in ends]
     scores: list[list[Any]] = [["task", "method", "seeds", *figures, "verdict"]]
     runs: list[list[Any]] = [
         ["task", "method", "seed", "learner", "returns", *analysis.rows[0].first.scores]
     ]
+    stress: list[list[Any]] = [["task", "method", "seed", "stress", "return", "success"]]
     for row in analysis.rows:
         estimates = [*row.scores.values(), row.difference or [math.nan] * 3]
         numbers = [float(x) for estimate in estimates for x in estimate]
@@ -64,10 +65,14 @@ def spreadsheets(analysis: Analysis) -> dict[str, str]:
         for seed, run in row.seeds.items():
             kind = [run.settings["learner"], run.return_type]
             runs.append([row.arena, row.label, seed, *kind, *run.scores.values()])
+            for name, met in run.stress.items():
+                earned = met.get("honest_return", met["return"])
+                stress.append([row.arena, row.label, seed, name, earned, met["success"]])
     overall = [[label, *map(float, score)] for label, score in analysis.overall.items()]
     return {
         "scores.csv": _csv(scores),
         "runs.csv": _csv(runs),
+        "stress.csv": _csv(stress),
         "overall.csv": _csv([["method", *(f"interquartile_mean{end}" for end in ends)], *overall]),
     }
 

@@ -1,6 +1,8 @@
 """The files of a run."""
 
+import ast
 import csv
+import hashlib
 import io
 import json
 from collections.abc import Collection, Mapping, Sequence
@@ -24,6 +26,7 @@ class RunFolder(Folder):
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
         self.config = self.marker = self.path / "config.json"
+        self.recipe = self.path / "recipe.py"
         self.metrics = self.path / "metrics.csv"
         self.summary = self.path / "summary.json"
         self.curves = self.path / "curves.png"
@@ -56,6 +59,19 @@ class RunFolder(Folder):
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise InputError(f"{self.config} is damaged or is not commrl's ({error!r})") from None
 
+    def keep_recipe(self, file: Path) -> None:
+        if not self.recipe.exists():
+            with replacing(self.recipe) as copy:
+                copy.write(file.read_bytes())
+
+    def require_recipe(self, file: Path) -> None:
+        """Old weights under new code would give wrong scores with no error."""
+        if self.recipe.is_file() and file.is_file() and code_of(file) != code_of(self.recipe):
+            raise InputError(
+                f"{file} is not the code that {self.path} was made with. Name its copy with "
+                f"--recipe {self.recipe}, or replace that copy to use the new code."
+            )
+
     def write_checkpoint(self, state: Mapping[str, Any]) -> None:
         self.checkpoint.parent.mkdir(exist_ok=True)
         with replacing(self.checkpoint) as file:
@@ -76,3 +92,11 @@ class RunFolder(Folder):
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         write_json(self.summary, summary)
+
+
+def code_of(recipe: Path) -> str:
+    """A digest that comments and layout do not change. The file is parsed, and never run."""
+    try:
+        return hashlib.sha256(ast.dump(ast.parse(read_small(recipe))).encode()).hexdigest()[:8]
+    except (SyntaxError, RecursionError, MemoryError) as error:
+        raise InputError(f"{recipe} is not valid Python: {error}") from None

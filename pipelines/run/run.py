@@ -67,7 +67,7 @@ class Run:
         self.env = seeding.make_env(config, config.train.envs)
         require_room_to_learn(config, self.env, config.model.width)
         seeding.seed_globally(seeding.derive(config.seed, seeding.TRAINING_POLICY))
-        self.policy = connect(parts(config, self.env), config, self.env).to(self.env.device)
+        self.policy = connect(parts(config, self.env), config, self.env)
         require_room_to_learn(config, self.env, held_values(self.policy, self.env) // 4)
         self.policy.fusion = fusion_for(self.policy, config, self.env)
         self._resume, self._recipe = resume, recipe
@@ -86,9 +86,10 @@ class Run:
             kept = f"The last checkpoint is kept in {self.folder.path}."
             raise TaskError(f"{error}. {kept}") from error.__cause__
         if isinstance(error, DivergedError):
+            own = "Check your parts for 0 / 0, as when nothing is delivered. " * bool(self._recipe)
             raise DivergedError(
                 f"{error} after {self.history.frames:,} frames. The last good checkpoint is kept "
-                f"in {self.folder.path}. A lower --optim.lr or --train.reward-scale may help."
+                f"in {self.folder.path}. {own}A lower --optim.lr or --train.reward-scale may help."
             ) from None
 
     def log(self, figures: Mapping[str, float]) -> None:
@@ -165,7 +166,10 @@ class Run:
             say(f"Results may differ from an unbroken run's: {'; '.join(changed)}.")
         if not restored and folder.metrics.exists():
             raise InputError(f"{folder.path} has results but no checkpoint to continue from")
-        folder.write_config(config, self._recipe and Path(self._recipe).name)
+        name = folder.read_config()[1] if self._resume else self._recipe and Path(self._recipe).name
+        folder.write_config(config, name)
+        if self._recipe:
+            folder.keep_recipe(Path(self._recipe))
         if not restored:
             checkpoints.save()
         say(

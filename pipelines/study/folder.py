@@ -1,5 +1,6 @@
 """The files of a study."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,12 @@ UNSTRESSED = "none"
 
 def stress_name(setting: str, value: Any) -> str:
     return f"{setting}={value}"
+
+
+def variants_of(name: str, labels: Iterable[str]) -> list[str]:
+    """The label `name`, or if there is none, those that a grid made of it."""
+    found = [label for label in labels if f"{label} ".startswith(f"{name} ")]
+    return [name] if name in found else [x for x in found if "=" in x[len(name) :].split()[0]]
 
 
 class StudyFolder(Folder):

@@ -14,6 +14,7 @@ from commrl.core.errors import InputError, unknown_name
 from commrl.core.settings import flatten
 from commrl.pipelines.config import read_toml, resolve
 from commrl.pipelines.config.sections import contradicted
+from commrl.pipelines.study.folder import variants_of
 
 MAX_RUNS = 100_000
 MAX_NAME = 100
@@ -113,7 +114,7 @@ def _study(content: Mapping[str, Any], home: Path) -> Study:
                 raise InputError(f"{job.label!r} on {job.arena!r} has two meanings; rename one")
     labels = list(dict.fromkeys(label for label, _ in variants))
     baseline = content.get("baseline")
-    if baseline is not None and baseline not in labels:
+    if baseline is not None and not variants_of(str(baseline), labels):
         raise unknown_name("baseline", str(baseline), labels)
     return Study(list(variants.values()), seeds, baseline, home)
 
@@ -219,7 +220,7 @@ def _grid(table: Mapping[str, Any], key: str) -> dict[str, list[Any]]:
 def _only(table: Mapping[str, Any], known: Any, kind: str) -> None:
     for key in table:
         if key not in known:
-            raise InputError(f"{unknown_name(kind, key, known)} Run settings go under settings.")
+            raise InputError(f"{unknown_name(kind, key, known)} (a run's own go under settings)")
 
 
 def _name(base: str, point: Mapping[str, Any]) -> str:

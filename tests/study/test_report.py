@@ -55,7 +55,9 @@ def test_the_interquartile_mean_and_its_interval_are_scipys_given_many_seeds():
     assert ours[1:] == pytest.approx(theirs.confidence_interval, abs=0.02)
 
 
-@pytest.mark.parametrize(("tasks", "seeds"), [(1, 5), (4, 3), (4, 5), (6, 10)])
+@pytest.mark.parametrize(
+    ("tasks", "seeds"), [(1, 2), (1, 3), (1, 5), (2, 2), (4, 3), (4, 5), (6, 10)]
+)
 def test_intervals_cover_the_truth_about_95_times_in_100(tasks, seeds):
     # The tasks' means lie evenly about 0, so that is the true value of both statistics.
     centres = np.arange(tasks)[:, None] - (tasks - 1) / 2
@@ -75,6 +77,39 @@ def test_a_score_is_the_last_and_a_difference_is_paired(tmp_path):
     # t(2 degrees of freedom) = 4.303, times 0.1 / √3.
     assert immac.difference == pytest.approx((1, 1 - 0.2484, 1 + 0.2484), abs=1e-4)
     assert (immac.verdict, silent.verdict) == ("better", "baseline")
+
+
+def test_a_baseline_on_a_grid_is_met_at_the_same_point(tmp_path):
+    for learner, floor in [("qmix", 10), ("mappo", 20)]:
+        for method, gain in [("immac", 1), ("silent", 0)]:
+            fake_run(
+                tmp_path / learner / method, method, "beacon", 1, floor + gain, {"learner": learner}
+            )
+    runs = [
+        {
+            "label": f"{path.name} learner={path.parent.name}",
+            "arena": "beacon",
+            "seed": 1,
+            "folder": str(path),
+        }
+        for path in sorted(tmp_path.glob("*/*"))
+    ]
+    StudyFolder(tmp_path).write_manifest(runs, None)
+    rows = analyse(read_results(tmp_path)).rows
+    assert [row.difference.value if row.difference else row.verdict for row in rows] == [
+        1,
+        "baseline",
+    ] * 2
+
+
+def test_loose_runs_of_an_edited_recipe_are_not_pooled(tmp_path):
+    for seed, code in enumerate(["x = 1", "x = 1  # the same", "x = 2"]):
+        fake_run(tmp_path / str(seed), "immac", "beacon", seed, 1)
+        (tmp_path / str(seed) / "recipe.py").write_text(code)
+    assert [list(seeds) for seeds in read_results(tmp_path).groups["beacon"].values()] == [
+        [0, 1],
+        [2],
+    ]
 
 
 def test_a_report_says_what_makes_a_comparison_unfair(tmp_path):
@@ -137,6 +172,8 @@ def test_names_stay_text_in_spreadsheets_and_latex(named):
         rows = list(csv.DictReader(file))[:4]
     assert [row["method"] for row in rows] == [NAMES[0], "'=1+1", "a_b%", "../x"]
     assert [row["difference"] for row in rows] == ["-1.0", "", "1.0", "2.0"]
+    stressed = (named / "report-stress.csv").read_text(encoding="utf-8-sig").splitlines()
+    assert "beacon,'=1+1,2,channel.loss=0.3,3,0.5" in stressed
     latex = (named / "report-scores.tex").read_text(encoding="utf-8")
     assert r"a\_b\%" in latex and r"\$\textbackslash{}frac\{\$" in latex and "<" not in latex
     assert "\n{[}x]" in tables.latex([["task"], ["[x]"]])

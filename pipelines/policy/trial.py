@@ -1,0 +1,135 @@
+"""One step of a new policy, which finds a user's faulty part and names it before any training."""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from commrl.components.part import as_tuple
+from commrl.core import keys
+from commrl.core.errors import InputError
+from commrl.core.keys import Key
+from commrl.envs import TaskEnv
+from commrl.pipelines.policy.graph import Graph, Node, is_ours, run
+from commrl.pipelines.policy.teams import ByTeam
+
+EPISODES = 3
+_SCALARS = (keys.SENT, keys.IMPORTANCE, keys.SALIENCE, keys.VALUE, *keys.SUMMED, *keys.AVERAGED)
+
+
+@torch.no_grad()
+def try_step(graph: Graph, env: TaskEnv, channel: Collection[nn.Module] = ()) -> dict[Key, Any]:
+    """Every slot's value on a blank observation. Only the `channel`'s parts may mix agents."""
+    own = [node for node in graph.nodes if not is_ours(node.module)]
+    rows = (EPISODES if own else 1, env.n_agents)
+    now = env.observation_spec[:1].zero().expand(rows[0]).clone()
+    for key in (keys.ALIVE, keys.ACTION_MASK):
+        now[key].fill_(True)
+    values = {slot: now[key] for slot, key in graph.inputs.items()}
+    values |= {s: torch.zeros(*rows, width, device=env.device) for s, width in graph.widths.items()}
+    acting = graph.sources([keys.ACTION], replay=False, across_steps=True)
+    widths = {key: graph.widths[slot] for slot, key in graph.carried.items()}
+    with _same_draws(env.device):
+        for node in graph.nodes:
+            if node in own:
+                _check_shapes(node, values, rows, dict.fromkeys(_SCALARS, 1) | widths)
+                _check_apart(
+                    node, values, env.device, node in acting and node.module not in channel
+                )
+            else:
+                _run_after(own, node, values)
+    return values
+
+
+def _check_shapes(
+    node: Node, values: dict[Key, Any], rows: tuple[int, int], widths: dict[Key, int]
+) -> None:
+    outputs, written = as_tuple(node.function(*map(values.get, node.reads))), node.module.out_keys
+    if len(outputs) != len(written) or any(value is None for value in outputs):
+        names = ", ".join(map(keys.name, written))
+        raise InputError(
+            f"{_name(node)} must return one tensor for each key that it writes: {names}"
+        )
+    for key, value in zip(written, outputs, strict=True):
+        shape, width = tuple(value.shape), widths.get(key)
+        fits = shape == (*rows, width) if width else shape[:2] == rows
+        if not fits and (width or key in (keys.INBOX, keys.MESSAGE)):
+            hint = "; `to_agents` gives each agent a shared row" * (shape[:2] == (rows[0], 1))
+            raise InputError(
+                f"{_name(node)} wrote {keys.name(key)} as {list(shape)} for {rows[0]} episodes of "
+                f"{rows[1]} agents, and it must be [{rows[0]}, {rows[1]}, {width or 'width'}]{hint}"
+            )
+    values.update(zip(node.writes, outputs, strict=True))
+
+
+def _check_apart(node: Node, values: dict[Key, Any], device: torch.device, acts: bool) -> None:
+    """Change all episodes but the first, and then all agents but the first, who must not notice."""
+
+    def outputs(inputs: Sequence[Any]) -> tuple[Any, ...]:
+        with _same_draws(device):
+            return as_tuple(node.function(*(value.clone() for value in inputs)))
+
+    def noticed(axis: int) -> bool:
+        # The first is far above the others, and then far below them.
+        small, large = ([_scaled(value, axis, by) for value in given] for by in (0.01, 100))
+        return not _same_at_first(outputs(small), outputs(large), axis)
+
+    given = [_floats(values[slot], lambda x: 0.5 + torch.rand_like(x) / 2) for slot in node.reads]
+    usual = outputs(given)
+    if keys.SENT in node.module.out_keys:
+        sent = usual[node.module.out_keys.index(keys.SENT)].float()
+        if not torch.allclose(sent, sent.bool().float()):
+            raise InputError(f"{_name(node)} must write {keys.name(keys.SENT)} as 0 or 1")
+    if not _same_at_first(usual, outputs(given), 0):  # it draws from a generator of its own
+        return
+    if noticed(0):
+        raise InputError(f"{_name(node)} mixes episodes; keep statistics in `adapt` instead")
+    if acts and noticed(1):
+        raise InputError(f"{_name(node)} lets one agent read another's values without the channel")
+
+
+def _run_after(own: list[Node], node: Node, values: dict[Key, Any]) -> None:
+    """Run a built-in part, which can fail only on what the user's `own` have written."""
+    try:
+        run([node], values)
+    except RuntimeError as error:
+        written = [
+            f"{_name(other)} wrote {keys.name(slot)} as {value.dtype} {list(value.shape)}"
+            for other in own
+            for slot in other.writes
+            if (value := values.get(slot)) is not None
+        ]
+        if not written:
+            raise
+        raise InputError(f"{_name(node)} failed ({error}) after {'; '.join(written)}") from None
+
+
+def _same_draws(device: torch.device) -> Any:
+    return torch.random.fork_rng([] if device.type == "cpu" else [device])
+
+
+def _floats(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    if not isinstance(value, Tensor):
+        return value.apply(lambda leaf: _floats(leaf, change))
+    return change(value) if value.is_floating_point() else value
+
+
+def _scaled(value: Any, axis: int, factor: float) -> Any:
+    def scale(x: Tensor) -> Tensor:
+        first, others = x.tensor_split([1], axis)
+        return torch.cat([first, factor * others], axis)
+
+    return _floats(value, lambda x: scale(x) if x.ndim > axis else x)
+
+
+def _same_at_first(one: Sequence[Any], other: Sequence[Any], axis: int) -> bool:
+    return all(
+        torch.allclose(a.select(axis, 0).float(), b.select(axis, 0).float(), 1e-4, 1e-5, True)
+        for a, b in zip(one, other, strict=True)
+        if isinstance(a, Tensor) and a.ndim > axis
+    )
+
+
+def _name(node: Node) -> str:
+    return type(node.module.copies[0] if isinstance(node.module, ByTeam) else node.module).__name__
