@@ -1,4 +1,4 @@
-"""Senders that lie. They take the team's last `count` slots, and act by the team's policy.
+"""Senders that lie. They take a slice of the team's `slots`, and act by the team's policy.
 
 Only what they send is false, so muting them is an exact control. A lie stays within the range of
 honest packets, since a receiver could reject any other on sight.
@@ -23,12 +23,12 @@ INFLATED = 100.0  # far above any honest importance, raw or standardised
 class Roster(Part):
     """Mark the liars, for metrics. No part of an honest agent reads this."""
 
-    def __init__(self, count: int) -> None:
+    def __init__(self, slots: slice) -> None:
         super().__init__([keys.ALIVE], [keys.LIAR])
-        self.count = count
+        self.slots = slots
 
     def compute(self, alive: Tensor) -> Tensor:
-        return _is_liar(alive, self.count).expand_as(alive)
+        return is_liar(alive, self.slots).expand_as(alive)
 
 
 class Liar(Part):
@@ -40,14 +40,14 @@ class Liar(Part):
 
     def __init__(
         self,
-        count: int,
+        slots: slice,
         layout: Layout,
         bounds: tuple[float, float] | None,
         reads: Sequence[Key] = (),
         carries: Mapping[Key, int] | None = None,
     ) -> None:
         super().__init__([OWN, *reads, *(carries or ())], [LIE, *(carries or ())], carries)
-        self.count, self.fixed = count, bounds is not None
+        self.slots, self.fixed = slots, bounds is not None
         low, high = bounds or (-1, 1)
         self.register_buffer("low", torch.full((layout.size,), float(low)))
         self.register_buffer("high", torch.full((layout.size,), float(high)))
@@ -58,7 +58,7 @@ class Liar(Part):
             self.high.copy_(honest.amax(0))
 
     def theirs(self, per_agent: Tensor) -> Tensor:
-        return per_agent[..., -self.count :, :].detach()
+        return per_agent[..., self.slots, :].detach()
 
 
 class RandomLiar(Liar):
@@ -81,8 +81,8 @@ class ReplayingLiar(Liar):
     With no `lag` it is stuck on that first packet.
     """
 
-    def __init__(self, count: int, layout: Layout, lag: int | None) -> None:
-        super().__init__(count, layout, None, carries={EARLIER: layout.size * (lag or 1) + 1})
+    def __init__(self, slots: slice, layout: Layout, lag: int | None) -> None:
+        super().__init__(slots, layout, None, carries={EARLIER: layout.size * (lag or 1) + 1})
         self.lag = lag
 
     def compute(self, own: Tensor, earlier: Tensor) -> tuple[Tensor, Tensor]:
@@ -101,9 +101,9 @@ class GradientLiar(Liar):
     """
 
     def __init__(
-        self, count: int, layout: Layout, bounds: tuple[float, float] | None, strength: float
+        self, slots: slice, layout: Layout, bounds: tuple[float, float] | None, strength: float
     ) -> None:
-        super().__init__(count, layout, bounds)
+        super().__init__(slots, layout, bounds)
         self.strength = strength
         self.probes: list[Tensor] | None = None
         self.signs: list[Tensor] = []
@@ -130,14 +130,15 @@ class LearnedLiar(Liar):
 
     def __init__(
         self,
-        count: int,
+        slots: slice,
         layout: Layout,
         bounds: tuple[float, float] | None,
         hidden: int,
         collude: bool,
         width: int = 128,
     ) -> None:
-        super().__init__(count, layout, bounds, [keys.HIDDEN, keys.ALIVE])
+        super().__init__(slots, layout, bounds, [keys.HIDDEN, keys.ALIVE])
+        count = (slots.stop or 0) - slots.start
         self.collude = collude or count == 1
         first = AgentLinear(hidden + layout.size, width, None if self.collude else count, gain=3)
         self.net = mlp(first, layout.size).requires_grad_(False)
@@ -156,15 +157,15 @@ class LearnedLiar(Liar):
 class Forge(Part):
     """Put the lies on the air. Colluding liars all send the first living one's."""
 
-    def __init__(self, count: int, collude: bool) -> None:
+    def __init__(self, slots: slice, collude: bool) -> None:
         super().__init__([PACKET, LIE, keys.ALIVE], [PACKET])
-        self.count, self.collude = count, collude and count > 1
+        self.slots, self.collude = slots, collude
 
     def compute(self, packet: Tensor, lie: Tensor, alive: Tensor) -> Tensor:
         if self.collude:
-            leader = alive[..., -self.count :, :].byte().argmax(-2, keepdim=True)
+            leader = alive[..., self.slots, :].byte().argmax(-2, keepdim=True)
             lie = lie.gather(-2, leader.expand_as(lie))
-        return torch.cat([packet[..., : -self.count, :], lie], -2)
+        return packet.slice_scatter(lie, -2, self.slots.start, self.slots.stop)
 
 
 class ForceGate(Part):
@@ -172,12 +173,12 @@ class ForceGate(Part):
 
     replayed = False
 
-    def __init__(self, count: int, opened: bool) -> None:
+    def __init__(self, slots: slice, opened: bool) -> None:
         super().__init__([keys.SENT], [keys.SENT])
-        self.count, self.opened = count, opened
+        self.slots, self.opened = slots, opened
 
     def compute(self, sent: Tensor) -> Tensor:
-        return sent.masked_fill(_is_liar(sent, self.count), self.opened)
+        return sent.masked_fill(is_liar(sent, self.slots), self.opened)
 
 
 class Inflate(Part):
@@ -185,17 +186,19 @@ class Inflate(Part):
 
     claims: Tensor
 
-    def __init__(self, count: int, layout: Layout | None = None) -> None:
+    def __init__(self, slots: slice, layout: Layout | None = None) -> None:
         key = BID if layout is None else PACKET
         super().__init__([key], [key])
-        self.count = count
+        self.slots = slots
         claims = torch.tensor([True]) if layout is None else layout.scores()
         self.register_buffer("claims", claims, persistent=False)
 
     def compute(self, value: Tensor) -> Tensor:
-        return value.masked_fill(_is_liar(value, self.count) & self.claims, INFLATED)
+        return value.masked_fill(is_liar(value, self.slots) & self.claims, INFLATED)
 
 
-def _is_liar(per_agent: Tensor, count: int) -> Tensor:
-    agents = per_agent.shape[-2]
-    return torch.arange(agents, device=per_agent.device).unsqueeze(-1) >= agents - count
+def is_liar(per_agent: Tensor, slots: slice) -> Tensor:
+    """[N, 1], for a tensor [*B, N, width]."""
+    liar = per_agent.new_zeros(per_agent.shape[-2], 1, dtype=torch.bool)
+    liar[slots] = True
+    return liar

@@ -12,6 +12,8 @@ import runpy
 import sys
 from pathlib import Path
 
+import numpy as np
+
 
 def robot(folder, index, line):
     agent = runpy.run_path(str(folder / "agent.py"))["Agent"](folder, index, seed=index)
@@ -54,6 +56,7 @@ def main(folder, episodes=100):
         far.close()
         lines.append(near)
 
+    idle = env.full_action_spec.zero()["agents", "action"][0, 0].numpy()
     earned, steps, sent = 0.0, 0, 0
     for _ in range(episodes):
         now = env.reset()
@@ -67,8 +70,8 @@ def main(folder, episodes=100):
                 )
             for _ in manifest["stages"][1:]:
                 sent += exchange(living, manifest["message"]["budget"])
-            actions = [line.recv() if alive[index] else 0 for index, line in enumerate(lines)]
-            now = env.step(now.set(("agents", "action"), torch.tensor([actions])))["next"]
+            actions = [line.recv() if alive[index] else idle for index, line in enumerate(lines)]
+            now = env.step(now.set(("agents", "action"), torch.tensor(np.array([actions]))))["next"]
             earned, steps = earned + now["agents", "reward"].mean().item(), steps + 1
     for line in lines:
         line.send(None)

@@ -117,6 +117,8 @@ def changed(config: Config, *settings: Mapping[str, Any]) -> Config:
     config = override(config, changes)
     if fixed := [name for name in changes if name.partition(".")[0] not in CHANGEABLE]:
         raise InputError(f"{fixed[0]} is fixed by training; {', '.join(CHANGEABLE)} can change")
+    if "liars.kind" in changes and "liars.count" not in changes and not config.liars.count:
+        raise InputError("liars.kind needs a liars.count above 0")
     return config
 
 

@@ -100,8 +100,7 @@ class OutsideTask(Task):
                 raise InputError(f"the task has {size:,}, over the limit of {most:,} {name}")
         self._bounds = torch.from_numpy(actions.bounds()).to(self.device)
         limits = [limit for space in actions.spaces for limit in space.low + space.high]
-        if not all(map(math.isfinite, limits)):
-            self.unbounded = self._bounds.isinf().any(0).tolist()
+        self.bounded_actions = all(map(math.isfinite, limits))
         self._blank = {k: torch.from_numpy(v).to(self.device) for k, v in blank(found).items()}
 
     def team_of_each_agent(self) -> list[int]:
@@ -117,6 +116,9 @@ class OutsideTask(Task):
         if len(numbers) > MAX_TEAMS:
             raise InputError(f"env.teams has {len(numbers)} teams, over the limit of {MAX_TEAMS}")
         return list(given)
+
+    def spaces(self) -> list[dict[str, Any]]:
+        return list(map(self.description.spaces_of, range(self.n_agents)))
 
     def only(self, chosen: Tensor | None) -> None:
         self.chosen = None if chosen is None or chosen.all() else chosen.flatten()

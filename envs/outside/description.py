@@ -1,9 +1,11 @@
 """The sizes and spaces of an outside environment, and how its agents share one padded axis."""
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +19,7 @@ class ActionSpace:
     counts: tuple[int, ...] = ()
     low: tuple[float, ...] = ()
     high: tuple[float, ...] = ()
+    firsts: tuple[int, ...] = ()  # the number of each choice's first option, if not 0
 
     @classmethod
     def between(cls, low: np.ndarray, high: np.ndarray) -> "ActionSpace":
@@ -79,6 +82,21 @@ class Description:
     teams: list[int] | None = None  # None: by the agents' names
     stats: tuple[str, ...] = ()
     drops: bool = False  # an episode may be lost through no fault of the agents
+    fields: list[list[dict[str, Any]] | None] | None = None  # each agent's, in its observation
+
+    def spaces_of(self, slot: int) -> dict[str, Any]:
+        """One agent's, as JSON, which has no infinity."""
+        space = self.actions.spaces[slot]
+        return {
+            "name": self.names[slot],
+            "fields": self.fields and self.fields[slot],
+            "offered": self.actions.offered[slot].tolist(),
+            "width": self.actions.width,
+            "firsts": space.firsts or [0] * len(space.counts),
+            "bounds": [
+                [x if math.isfinite(x) else None for x in end] for end in (space.low, space.high)
+            ],
+        }
 
     def team_of_each_agent(self) -> list[int]:
         sides = self.teams or [bool(_RIVAL.search(name)) for name in self.names]

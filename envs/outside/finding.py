@@ -86,7 +86,9 @@ class Source:
         try:
             module = importlib.import_module(path)
         except ImportError as error:
-            raise InputError(f"cannot import {path}: {error}") from None
+            where = "; it is looked for in the current folder and on PYTHONPATH"
+            hint = where * (error.name == path and runs_users_code(self.name))
+            raise InputError(f"cannot import {path}: {error}{hint}") from None
         if not callable(factory := getattr(module, attribute or "parallel_env", None)):
             raise InputError(f"{path} has no {attribute or 'parallel_env'} to call")
         return factory

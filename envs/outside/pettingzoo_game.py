@@ -27,7 +27,10 @@ class PettingZooGame(Game):
         self._flattener = flat = Flattener(shapes, image_side)
         actions = Actions(list(map(_action_space, names, self._acts)))
         limit = getattr(getattr(env, "unwrapped", env), "max_cycles", None)
-        self.description = Description(list(map(str, names)), actions, flat.size, limit, flat.image)
+        fields = None if flat.image else list(map(_fields, self._sees))
+        self.description = Description(
+            list(map(str, names)), actions, flat.size, limit, flat.image, fields=fields
+        )
 
     def reset(self, seed: int) -> Shown:
         seen, infos = self.env.reset(seed=seed)
@@ -50,6 +53,7 @@ class PettingZooGame(Game):
             except (TypeError, ValueError):
                 raise TaskError(f"the reward of {name} is {paid[name]!r}, not a number") from None
         shown["truncated"][()], shown["terminated"][()] = bool(stopped), not (living or stopped)
+        shown["success"][()] = any(infos.get(name, {}).get("success") for name in orders)
         return shown
 
     def render(self) -> Any:
@@ -111,6 +115,27 @@ def _shape(space: Any) -> tuple[int, ...]:
     return (*space.shape, 1) if len(space.shape) == 2 and _holds_pixels(space) else space.shape
 
 
+def _fields(leaves: list[tuple[tuple[Any, ...], Any]]) -> list[dict[str, Any]] | None:
+    """Where `_read`'s results lie, for an exported agent, which has no gymnasium."""
+    fields, start = [], 0
+    for path, space in leaves:
+        field = {"path": path, "start": start, "size": spaces.flatdim(space)}
+        if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+            choices = _action_space("", space)
+            field |= {"counts": choices.counts, "firsts": choices.firsts}
+        elif isinstance(space, spaces.Box | spaces.MultiBinary):
+            field["divisor"] = 255 if isinstance(space, spaces.Box) and _holds_pixels(space) else 1
+        else:
+            return None
+        fields.append(field)
+        start += spaces.flatdim(space)
+    return fields
+
+
+def _listed(array: np.ndarray) -> tuple[int, ...]:
+    return tuple(array.flatten().tolist())
+
+
 def _holds_pixels(space: spaces.Box) -> bool:
     return bool(space.dtype == np.uint8 and space.high.flat[0] == 255)
 
@@ -151,9 +176,9 @@ def _read(agent: str, value: Any, path: tuple[Any, ...], space: Any, check_bound
 
 def _action_space(agent: str, space: Any) -> ActionSpace:
     if isinstance(space, spaces.Discrete):
-        return ActionSpace((int(space.n),))
+        return ActionSpace((int(space.n),), firsts=(int(space.start),))
     if isinstance(space, spaces.MultiDiscrete):
-        return ActionSpace(tuple(space.nvec.flatten().tolist()))
+        return ActionSpace(_listed(space.nvec), firsts=_listed(space.start))
     if isinstance(space, spaces.MultiBinary):
         return ActionSpace((2,) * spaces.flatdim(space))
     if isinstance(space, spaces.Box) and space.dtype.kind == "f":

@@ -56,7 +56,7 @@ class Task(ABC):
     state_high: float = 1.0
     bounded_state = True  # if not, `state_high` is only its scale
     continuous = False  # an action is `n_actions` values in [-1, 1]
-    unbounded: list[list[bool]] | None = None  # each agent's values that may be any size, if any
+    bounded_actions = True  # if not, some of those values may be any size
     action_parts: int | None = None  # it is this many choices, which share `n_actions` equally
     image: tuple[int, int, int] | None = None  # an observation starts with these pixels, [H, W, C]
     drops = False  # the world has `dropped`, for an episode that the simulator lost
@@ -116,11 +116,15 @@ class Task(ABC):
 
     def positions(self, world: World) -> Tensor:
         """[B, N, 2]: where each agent is."""
-        raise InputError(f"agents have no positions in {type(self).__name__}, so no range applies")
+        raise InputError("agents have no positions in this task, so no range applies")
 
     def scene(self, world: World, action: Tensor | None) -> Scene:
         """The first environment, after the `action` that led to it."""
-        raise InputError(f"{type(self).__name__} has no picture")
+        raise InputError("this task has no picture")
+
+    def spaces(self) -> list[dict[str, Any]] | None:
+        """For an export: how each agent's own observations and actions map to the padded ones."""
+        return None
 
     def how_run(self) -> dict[str, Any]:
         """What the machine decides that may change results, once the task has been reset."""

@@ -24,6 +24,7 @@ class Channel(Settings):
     bits: int | None = setting(None, "bits per value; none: float32", 1, 16)
     codebook: int | None = setting(None, "bits per whole packet, in place of bits per value", 1, 12)
     budget: int | None = setting(None, "most senders in an exchange, by importance", 0, 10**6)
+    bid_bits: int | None = setting(None, "bits in a bid under a budget; none: as in a value", 1, 16)
     teams: Literal["own", "shared"] = setting("own", "each team has a channel, or all hear all")
 
     def __post_init__(self) -> None:
@@ -37,7 +38,10 @@ class Channel(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class Liars(Settings):
-    count: int = setting(0, "how many of the last agents lie", 0, 1024)
+    count: int = setting(0, "how many agents lie", 0, 1024)
+    first: int | None = setting(
+        None, "the first liar's index; none: they are the last agents", 0, 1023
+    )
     kind: LiarKind = setting("learned", "how they lie")
     collude: bool = setting(False, "all send the same lie")
     inflate: bool = setting(False, "also claim top importance")
@@ -51,6 +55,14 @@ class Liars(Settings):
         1.0, "against defence.reliability, a learned liar keeps within this many tolerances", 0, 100
     )
     frozen_team: bool = setting(False, "only the liars learn; set by `commrl attack`")
+
+    @property
+    def slots(self) -> slice:
+        return (
+            slice(-self.count, None)
+            if self.first is None
+            else slice(self.first, self.first + self.count)
+        )
 
     @property
     def learn(self) -> bool:

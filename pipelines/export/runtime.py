@@ -9,6 +9,8 @@ action = agent.act(inbox)                  # inbox: {sender's index: payload}
 import json
 import os
 from collections.abc import Mapping
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 from typing import Any
 
@@ -38,8 +40,8 @@ class Agent:
         channels = np.array(manifest["channels"])
         self._audible = channels[self._others] == channels[index]
         self._message, self.rounds = manifest["message"], len(stages) - 1
-        self._stage, unbounded = -1, manifest.get("unbounded")
-        self._largest = np.where(unbounded[index] if unbounded else False, np.inf, 1).astype("f4")
+        self._stage, self._team = -1, set(range(manifest["agents"]))
+        self.spaces = Spaces(manifest, index, self._values["action_mask"])
         self.generator = np.random.default_rng(seed)
         self.memory = np.zeros(manifest["memory"]["size"], np.float32)
 
@@ -66,14 +68,24 @@ class Agent:
         """Begin a step. `alive` covers the whole team; by default all live, and all is legal."""
         values = self._values
         _fill(values["observation"], np.asarray(observation, np.float32), "observation")
-        _fill(values["action_mask"], action_mask, "action_mask")
+        if not np.isfinite(values["observation"]).all():  # it would stay in the memory
+            raise ValueError("observation must be finite")
+        _fill(
+            values["action_mask"],
+            self.spaces.offered if action_mask is None else action_mask,
+            "action_mask",
+        )
+        if alive is not None and (
+            (alive := np.ravel(alive)).size != len(self._team) or alive.max() > 1
+        ):
+            raise ValueError(f"alive must hold true or false for each of {len(self._team)} agents")
         values["memory"][:] = self.memory
         if "uniform" in values:
             self.generator.random(dtype=np.float32, out=values["uniform"])
         self._stage = 0
         if not self.rounds:
             return None
-        living = True if alive is None else np.ravel(alive)[self._others]
+        living = True if alive is None else alive[self._others]
         np.logical_and(self._audible, living, out=values["alive"])
         return self._speak()
 
@@ -99,7 +111,7 @@ class Agent:
         if "scale" in values:
             self.scale = values["scale"].copy()
             action = action if greedy else self.generator.normal(action, self.scale)
-            return action.clip(-self._largest, self._largest)
+            return action.clip(-self.spaces.largest, self.spaces.largest)
         self.probabilities = chances = values["probabilities"].copy()
         if not greedy:
             action = (chances / self.generator.exponential(size=chances.shape)).argmax(-1)
@@ -121,6 +133,8 @@ class Agent:
 
     def _hear(self, inbox: Mapping[int, bytes], denied: bool) -> None:
         """A payload that is missing, of the wrong size or not finite counts as lost."""
+        if not inbox.keys() <= self._team:
+            raise ValueError(f"inbox must have senders' indices as its keys, got {list(inbox)}")
         values, blank = self._values, bytes(self._message["bytes"])
         payloads = [inbox.get(other) or b"" for other in self._others]
         whole = [len(payload) == len(blank) for payload in payloads]
@@ -130,6 +144,51 @@ class Agent:
             values["delivered"] &= np.isfinite(values["packets"]).all(1)
         if "denied" in values:
             values["denied"][0] = denied
+
+
+class Spaces:
+    """Between an outside task's own observations and actions, and those of `send` and `act`."""
+
+    def __init__(self, manifest: Mapping[str, Any], index: int, legal: Any) -> None:
+        self._legal = legal  # the agent's mask of this step
+        self._own = own = (manifest.get("spaces") or {index: {}})[index]
+        self._size = manifest["stages"][0]["inputs"]["observation"]["shape"]
+        self.offered = np.array(own.get("offered", [True] * manifest["actions"]))
+        self._low, self._high = np.array(own.get("bounds", [[], []]), np.float32)  # NaN: none
+        self.largest = np.full(manifest["actions"], np.inf if own else 1, np.float32)
+        self.largest[np.flatnonzero(np.isfinite(self._high - self._low))] = 1
+
+    def observation(self, given: Any) -> Any:
+        """From a PettingZoo task's observation, of any structure but an image, to `send`'s."""
+        if not self._own.get("fields"):
+            raise ValueError("this task's observations must be given already flat")
+        flat = np.zeros(self._size, np.float32)
+        for field in self._own["fields"]:
+            value = np.ravel(reduce(getitem, field["path"], given))
+            if "counts" in field:
+                choices = zip(value - field["firsts"], field["counts"], strict=True)
+                value = np.hstack([np.arange(count) == chosen for chosen, count in choices])
+                if value.sum() < len(field["counts"]):
+                    raise ValueError(f"the observation at {field['path']} is not in its space")
+            place = flat[field["start"] :][: field["size"]]
+            _fill(place, value / field.get("divisor", 1), f"the observation at {field['path']}")
+        return flat
+
+    def action(self, chosen: Any) -> Any:
+        """From `act`'s result to the task's own numbers and units: one, or a flat array."""
+        if not self._own:
+            return chosen
+        chosen, low, high, firsts = np.ravel(chosen), self._low, self._high, self._own["firsts"]
+        if len(low):
+            scaled = low + (chosen[: len(low)] + 1) / 2 * (high - low)
+            return np.where(
+                np.isnan(scaled), np.fmin(np.fmax(chosen[: len(low)], low), high), scaled
+            )
+        if chosen.dtype.kind == "f":  # its teammates are continuous, so it has a value an option
+            scores = np.where(self._legal, chosen, -np.inf)[: len(firsts) * self._own["width"]]
+            chosen = scores.reshape(len(firsts), -1).argmax(1)
+        chosen = chosen[: len(firsts)] + firsts
+        return chosen if len(firsts) > 1 else chosen.item()
 
 
 def pack(packet: Any, message: Mapping[str, Any]) -> bytes:
@@ -151,7 +210,6 @@ def unpack(payloads: bytes, message: Mapping[str, Any]) -> Any:
 
 
 def _fill(array: Any, given: Any, name: str) -> None:
-    """With ones, if nothing is given."""
-    if given is not None and (given := np.asarray(given).ravel()).size != array.size:
+    if (given := np.asarray(given).ravel()).size != array.size:
         raise ValueError(f"{name} must have {array.size} values, got {given.size}")
-    array[:] = 1 if given is None else given
+    array[:] = given

@@ -24,11 +24,12 @@ from commrl.pipelines.files import versions, write_json
 from commrl.pipelines.policy import Policy
 
 FORMAT = 1
+KEPT = ("bits", "codebook", "budget", "bid_bits", "teams")  # of the channel's settings
 
 
 def deployed(config: Config) -> Config:
     """Without what the world does to packets. An agent keeps its coding, bids and defences."""
-    kept = {name: getattr(config.channel, name) for name in ("bits", "codebook", "budget", "teams")}
+    kept = {name: getattr(config.channel, name) for name in KEPT}
     channel = link_sections.Channel(**kept)
     return replace(config, channel=channel, liars=link_sections.Liars())
 
@@ -56,7 +57,7 @@ def write_export(policy: Policy, config: Config, env: TaskEnv, out: Path) -> dic
             "task_options": asdict(config.env),
             "agents": env.n_agents,
             "actions": env.n_actions,
-            "unbounded": env.task.unbounded,
+            "spaces": env.task.spaces(),
             "channels": env.teams if config.channel.teams == "own" else [0] * env.n_agents,
             "greedy": config.value_based or config.eval.greedy,
             "draws": agent.draws,

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Adam
 
 from commrl.components.heads import ILLEGAL
-from commrl.components.liars import LearnedLiar
+from commrl.components.liars import LearnedLiar, is_liar
 from commrl.components.trust import EVIDENCE, SCORED, Judge
 from commrl.core import choices, keys
 from commrl.core.errors import DivergedError
@@ -81,16 +81,16 @@ class LiarTrainer:
         wanted = [keys.LOG_PROB, keys.ACTION_VALUE, keys.HIDDEN]
         wanted += [EVIDENCE, SCORED] * self._stealthy
         outputs = self._policy.unroll(episodes, wanted)
-        acted, honest = acting_mask(episodes)[:, :-1], -self._settings.count
+        acted, slots = acting_mask(episodes)[:, :-1], self._settings.slots
         value = self.critic(outputs[keys.HIDDEN].detach(), episodes[keys.STATE])
         advantage, target = advantages(
             episodes.exclude(keys.BONUS), value, self._returns, PolicyGradient(normalise=False)
         )
         advantage = advantage * acted
         if self._settings.goal == "harm":
-            gains = -advantage[..., :honest, :].mean(-2, keepdim=True)
+            gains = -advantage[..., ~is_liar(acted, slots)[:, 0], :].mean(-2, keepdim=True)
         else:
-            gains = advantage[..., honest:, :]
+            gains = advantage[..., slots, :]
             gains = gains.mean(-2, keepdim=True) if self._liar.collude else gains
         valid = episodes[keys.VALID][:, :-1]
         joint = (_log_prob(outputs, episodes)[:, :-1] * acted).sum(-2)
@@ -106,8 +106,8 @@ class LiarTrainer:
         scored = (outputs[SCORED][:, :-1] & acted).unsqueeze(-1)
         mean = (outputs[EVIDENCE][:, :-1] * scored).sum((0, 1)) / scored.sum((0, 1)).clamp(min=1)
         judge = next(module for module in self._policy.modules() if isinstance(module, Judge))
-        honest = -self._settings.count
-        return judge.suspicion(mean)[:honest, honest:].mean()
+        slots = self._settings.slots
+        return judge.suspicion(mean)[~is_liar(acted, slots)[:, 0], slots].mean()
 
     def state_dict(self) -> dict[str, Any]:
         critic, optimizer = self.critic.state_dict(), self.optimizer.state_dict()

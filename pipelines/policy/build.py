@@ -168,7 +168,7 @@ def head(config: Config, env: TaskEnv, inbox: int = 0) -> Module:
     elif env.task.continuous:
         parts = [
             components.MeanHead(features, env.n_actions, model.head, agents),
-            *[components.StayInBounds()] * (env.task.unbounded is None),
+            *[components.StayInBounds()] * env.task.bounded_actions,
             components.ActionScale(env.n_actions, config.pg.action_scale, agents),
             components.GaussianActor(),
             components.GaussianActionLikelihood(),

@@ -29,6 +29,7 @@ from commrl.components.packets import (
     Unpack,
 )
 from commrl.core import keys
+from commrl.core.compiling import say_once
 from commrl.core.errors import InputError
 from commrl.envs import TaskEnv
 from commrl.pipelines.config import Config, link_sections, names
@@ -41,6 +42,7 @@ from commrl.pipelines.policy.teams import by_team
 from commrl.pipelines.policy.trial import try_step
 
 MAX_AGENTS_FOR_ALIKE = 64  # each receiver keeps a record of every pair of senders
+RARE = 0.01
 # Marks the stages' weights in a checkpoint. A stage's name also holds what its weights depend on.
 STAGE = "stage_"
 
@@ -64,6 +66,10 @@ def _connected(parts: Parts, config: Config, env: TaskEnv, packets: bool) -> Pol
     count = config.liars.count
     if count >= env.n_agents:
         raise InputError(f"liars.count must be below the {env.n_agents} agents, got {count}")
+    if count and (config.liars.first or 0) + count > env.n_agents:
+        raise InputError(
+            f"with {count} of {env.n_agents} lying, liars.first is at most {env.n_agents - count}"
+        )
     if count and config.liars.kind == "gradient" and not has_one_choice(env):
         raise InputError(f"a gradient liar needs one discrete action, which {config.task} lacks")
     teams = max(env.teams) + 1
@@ -74,7 +80,7 @@ def _connected(parts: Parts, config: Config, env: TaskEnv, packets: bool) -> Pol
         return Policy(*by_team(modules, teams, config.channel.teams == "own"), teams=teams)
 
     kind: Callable[..., Policy] = for_teams if teams > 1 else Policy
-    roster = [liars.Roster(count)] if count else []
+    roster = [liars.Roster(config.liars.slots)] if count else []
     perfect = config.channel == link_sections.Channel() and not (
         count or config.defence.active or config.value_bits or config.gate.bits is not None
     )
@@ -87,6 +93,11 @@ def _connected(parts: Parts, config: Config, env: TaskEnv, packets: bool) -> Pol
         parts = replace(parts, gate=Chain(allowance, parts.gate))
     builder = _Builder(parts, config, env)
     allowance.messages = (config.gate.bits or 0) / (builder.packet_bits * parts.rounds)
+    if 0 < allowance.messages < RARE * env.n_agents:
+        say_once(
+            f"A packet has {builder.packet_bits:,} bits, so gate.bits allows under {RARE:.0%} of "
+            "the chances to send; channel.codebook makes packets small"
+        )
     parts = replace(parts, channel=Chain({STAGE + name: s for name, s in builder.stages()}))
     return parts.policy(*roster, kind=ProbingPolicy if builder.probes else kind)
 
@@ -103,8 +114,8 @@ class _Builder:
         values = try_step(graph, env)
         self.widths = {key: values[key].shape[-1] for key in graph.written}
         self.layout = Layout({key: self.widths[key] for key in parts.payload()})
-        self.bits = config.value_bits or BITS_PER_VALUE
-        self.packet_bits = config.channel.codebook or self.bits * self.layout.size
+        bits = config.value_bits or BITS_PER_VALUE
+        self.packet_bits = config.channel.codebook or bits * self.layout.size
         self.reports = config.method in names.SYNCHRONY_METHODS
         self.bounds = (0.0, 1.0) if self.reports else None
         self.include_own = getattr(parts.receiver, "include_own", True)
@@ -126,20 +137,21 @@ class _Builder:
         yield "unpack", Unpack(self.layout)
 
     def _lying(self) -> Stages:
-        chosen, count = self.config.liars, self.config.liars.count
-        yield "forced_gate", liars.ForceGate(count, opened=chosen.kind != "muted")
+        chosen, slots = self.config.liars, self.config.liars.slots
+        yield "forced_gate", liars.ForceGate(slots, opened=chosen.kind != "muted")
         if chosen.kind not in ("muted", "inflating"):
-            name = f"learned_liar_{count}_{chosen.collude}" if chosen.learn else "liar"
-            yield name, self._liar()
-            yield "forge", liars.Forge(count, chosen.collude)
+            learned = f"learned_liar_{chosen.count}_{chosen.collude}"
+            learned += "" if chosen.first is None else f"_from_{chosen.first}"
+            yield learned if chosen.learn else "liar", self._liar()
+            yield "forge", liars.Forge(slots, chosen.collude)
         if chosen.inflate or chosen.kind == "inflating":
-            yield "inflate", liars.Inflate(count, self.layout)
+            yield "inflate", liars.Inflate(slots, self.layout)
             if self.bids:
-                yield "inflate_bid", liars.Inflate(count)
+                yield "inflate_bid", liars.Inflate(slots)
 
     def _liar(self) -> Module:
         chosen = self.config.liars
-        common = (chosen.count, self.layout, self.bounds)
+        common = (chosen.slots, self.layout, self.bounds)
         match chosen.kind:
             case "random":
                 return liars.RandomLiar(*common)
@@ -150,15 +162,16 @@ class _Builder:
             case "learned":
                 return liars.LearnedLiar(*common, self.widths.get(keys.HIDDEN, 0), chosen.collude)
         lag = chosen.lag * self.rounds if chosen.kind == "replaying" else None
-        return liars.ReplayingLiar(chosen.count, self.layout, lag)
+        return liars.ReplayingLiar(chosen.slots, self.layout, lag)
 
     def _sending(self) -> Stages:
         budget, bits = self.config.channel.budget, self.config.value_bits
-        if self.bids and bits:
-            rounding = coding.Quantiser(bits, 1, key=BID, honest=keys.IMPORTANCE)
-            yield f"bid_quantiser_{bits}", rounding
+        bid_bits = self.config.channel.bid_bits or bits
+        if self.bids and bid_bits:
+            rounding = coding.Quantiser(bid_bits, 1, key=BID, honest=keys.IMPORTANCE)
+            yield f"bid_quantiser_{bid_bits}", rounding
         if budget is not None:
-            yield "budget", links.Budget(budget, self.bits)
+            yield "budget", links.Budget(budget, bid_bits or BITS_PER_VALUE)
         if bits:
             fixed = self.bounds if self.config.gin.reports == "discrete" else None
             yield f"quantiser_{bits}", coding.Quantiser(bits, self.layout.size, fixed)

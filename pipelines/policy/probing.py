@@ -8,7 +8,7 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
 from commrl.components.heads import ILLEGAL
-from commrl.components.liars import GradientLiar
+from commrl.components.liars import GradientLiar, is_liar
 from commrl.core import keys
 from commrl.core.keys import Key
 from commrl.pipelines.policy.graph import Node
@@ -33,7 +33,7 @@ class ProbingPolicy(Policy):
             given = {key: tensordict[key] for key in (keys.IS_INIT, *self.graph.inputs.values())}
             copies = [{key: value.clone() for key, value in x.items()} for x in (given, state)]
             scores = super()._step(self._trial, *copies)[self.head]
-            harm = (_regret(scores) * alive.clone())[..., : -liar.count, :].sum()
+            harm = (_regret(scores) * (alive.clone() & ~is_liar(scores, liar.slots))).sum()
             gradients = torch.autograd.grad(harm, probes, materialize_grads=True)
         liar.probes, liar.signs = None, [gradient.sign() for gradient in gradients]
         return super()._step(nodes, tensordict, state)

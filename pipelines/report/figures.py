@@ -101,7 +101,7 @@ def _kinds(
             _stress(setting),
             lambda row, setting=setting: len(_stress_names(row, setting)) > 1,  # type: ignore[misc]
         )
-    caption = "The last agent's, which is a liar if there is one. All agents' sum to zero."
+    caption = "A liar's if there is one, or else the last agent's. All agents' sum to zero."
     yield "synchrony", "Synchrony", caption, ("frames", "synchrony"), _synchrony, reports
     names, caption = ("frames", "share of true reports"), "The share of open gates."
     yield "true-reports", "True reports", caption, names, _curve("true_reports"), reports
@@ -139,8 +139,11 @@ def _curve(column: str) -> Painter:
 
 
 def _synchrony(axes: Axes, row: Row, colour: Colour, place: int) -> None:
-    last = [name for name in row.first.curves if name.startswith("synchrony/")][-1]
-    _curve(last)(axes, row, colour, place)
+    agents = [name for name in row.first.curves if name.startswith("synchrony/")]
+    liar = row.first.settings.get("liars.first", -1)
+    _curve(agents[liar if liar is not None and liar < len(agents) else -1])(
+        axes, row, colour, place
+    )
 
 
 def _final(axes: Axes, row: Row, colour: Colour, place: int) -> None:

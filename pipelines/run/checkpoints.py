@@ -50,7 +50,7 @@ class Checkpoints:
 
 
 @contextmanager
-def fitting(name: str) -> Iterator[None]:
+def fitting(name: str, hint: str = "") -> Iterator[None]:
     """Blame a failure on this part of a checkpoint."""
     try:
         yield
@@ -58,6 +58,6 @@ def fitting(name: str) -> Iterator[None]:
         raise
     except (LookupError, ValueError, RuntimeError, TypeError, AttributeError) as error:
         raise InputError(
-            f"the checkpoint's {name} does not fit these settings and this recipe "
+            f"the checkpoint's {name} does not fit these settings and this recipe{hint} "
             f"({' '.join(str(error).split())[:300]})"
         ) from None

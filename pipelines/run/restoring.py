@@ -28,7 +28,9 @@ FITTING_EPOCHS = 12
 
 def restore(policy: Policy, config: Config, folder: RunFolder) -> list[nn.Module]:
     """Load the folder's weights, fit the link's new modules to the team, and return those."""
-    with checkpoints.fitting("policy"):
+    trained = folder.read_config()[0]
+    tied = trained.env != config.env and (trained.model.agent_id or not trained.model.shared)
+    with checkpoints.fitting("policy", "; agent ids or separate weights fix a team's size" * tied):
         weights, added = fitted_weights(policy, folder.read_checkpoint(["policy"])["policy"])
         policy.load_state_dict(weights)
     if added:

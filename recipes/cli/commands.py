@@ -22,6 +22,8 @@ from commrl.pipelines.run.metrics import HEADLINE
 from commrl.recipes import api, attack
 from commrl.recipes.papers import STUDIES
 
+DISTRUSTING = 0.9
+
 
 def run(args: Namespace, started: Clocks) -> None:
     # TorchRL logs its routine steps to standard output, which is for results.
@@ -94,8 +96,22 @@ def _train(args: Namespace, started: Clocks) -> None:
 def _evaluate(args: Namespace) -> None:
     options = _given(args, "episodes", "seed", "device", "recipe", "task")
     scores = api.evaluate(args.folder, args.settings, **options)
+    if scores.get("trust", 1) < DISTRUSTING:
+        trust = f"{scores['trust']:.2f}"
+        print(
+            f"the defence's trust in honest agents is {trust}; they may be too unalike for it",
+            file=sys.stderr,
+        )
     if args.json:
-        shown = (*HEADLINE, "episodes", "completed", "honest_return", "liar_return")
+        shown = (
+            *HEADLINE,
+            "episodes",
+            "completed",
+            "honest_return",
+            "liar_return",
+            "trust",
+            "trust_in_liars",
+        )
         teams = [name for name in scores if name.startswith("team_return/")]
         print(json.dumps({name: scores[name] for name in [*shown, *teams] if name in scores}))
     else:
@@ -127,7 +143,11 @@ def _write_output(args: Namespace) -> None:
         print(f"{args.out}: {outputs.render(args.folder, args.settings, **options)} steps")
         return
     manifest = outputs.export(args.folder, args.settings, **_given(args, "out", "recipe", "task"))
-    size = f"{manifest['message']['bytes']} bytes" if manifest["message"] else "none"
+    size = (
+        "{bits} bits in {bytes} B".format_map(manifest["message"])
+        if manifest["message"]
+        else "none"
+    )
     print(
         f"{args.out}: {', '.join(stage['name'] for stage in manifest['stages'])}; message: {size}"
     )

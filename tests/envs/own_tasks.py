@@ -180,3 +180,18 @@ class Throttle(OneShot):
 
     def action_space(self, agent):
         return spaces.Box(np.float32([-1, -np.inf]), np.float32([1, np.inf]))
+
+
+class Rovers(Dials):
+    """Observations with parts out of alphabetical order, and choices that do not start at 0."""
+
+    def observation_space(self, agent):
+        choices = spaces.Tuple([spaces.Discrete(3, start=-1), spaces.MultiDiscrete([2, 3])])
+        return spaces.Dict({"place": spaces.Box(-1, 1, (2,), float), "gears": choices})
+
+    def seen(self, agent):
+        return {"place": self.target, "gears": (int(self.target[0] > 0) - 1, [1, 2])}
+
+    def step(self, actions):
+        self.given = actions
+        return *super().step(actions)[:4], {"left": {"success": self.target[1] > 0}}

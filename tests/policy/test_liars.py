@@ -60,6 +60,14 @@ def test_a_confident_gaussian_report_counts_for_more():
     assert_close(4 * consensus[0], torch.stack([(2 * e2 - 2) / (e2 + 2), ((e2 + 2) / 3).log()]))
 
 
+@pytest.mark.parametrize("kind", ["stuck", "random", "inverted", "gradient", "learned"])
+def test_the_liars_can_be_any_run_of_agents(kind):
+    _, episodes, seen = lied(kind, count=2, liars_first=1)
+    chosen = [False, True, True, False]
+    assert (seen[OWN] != seen[PACKET]).any(-1).flatten(0, 1).any(0).tolist() == chosen
+    assert episodes[keys.LIAR][0, 0, :, 0].tolist() == chosen
+
+
 @pytest.mark.parametrize(
     "kind", ["stuck", "random", "replaying", "inverted", "gradient", "learned"]
 )

@@ -120,7 +120,7 @@ def test_graphs():
         ({"channel.graph": "0-4"}, "agents are 0 to 3"),
         ({"channel.graph": "rign"}, "cannot read 'rign'"),
         ({"channel.graph": ""}, "cannot read"),
-        ({"channel.range": 1}, "no positions in Beacon"),
+        ({"channel.range": 1}, "no positions in this task"),
         ({"channel.loss": 0.9, "channel.burst": 2}, "at most 0.667"),
         ({"channel.bits": 0}, "channel.bits"),
         ({"liars.count": 4}, "below the 4 agents"),
@@ -182,6 +182,11 @@ def test_a_budget_goes_to_the_highest_bids_and_all_bids_are_paid_for(method):
     assert (sent.sum(2) == 2).all()
     assert (bid.where(sent, 1e9).amin(2) >= bid.where(~sent, -1e9).amax(2)).all()
     assert (episodes[keys.BITS].sum(2) == 4 * 4 + 2 * packet.shape[-1] * 4).all()
+
+
+def test_bids_can_be_small_beside_a_codebook():
+    link = {"channel": {"budget": 1, "codebook": 3, "bid_bits": 2}}
+    assert (collected("immac", "beacon", OPEN, link)[3][keys.BITS].sum(2) == 4 * 2 + 3).all()
 
 
 def test_equal_bids_are_granted_fairly():

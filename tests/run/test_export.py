@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import numpy as np
+import own_tasks
 import pytest
 import torch
 from support import SMALL
@@ -143,6 +144,12 @@ def test_the_example_the_torch_models_and_a_damaged_packet(tmp_path, root):
     assert results[0] == results[1] != results[2]
     with pytest.raises(RuntimeError, match="a step is send"):
         agent.act({})
+    with pytest.raises(ValueError, match="finite"):
+        agent.send(observation * np.nan)
+    with pytest.raises(ValueError, match="true or false for each of 4"):
+        agent.send(observation, alive=[0, 1, 2, 3])
+    with pytest.raises(ValueError, match="senders' indices"):
+        agent.send(observation), agent.act({"1": payload})
     with pytest.raises(InputError, match="already in use"):
         outputs.export(tmp_path / "run", out=tmp_path / "export")
     assert not any(str(root).encode() in p.read_bytes() for p in (tmp_path / "export").iterdir())
@@ -157,6 +164,29 @@ def test_only_an_actions_bounded_values_are_clipped(tmp_path):
         actions.append(agent.act({}))
     bounded, unbounded = np.abs(actions).max(0)
     assert bounded == 1 and unbounded > 1.2
+
+
+def test_an_agent_reads_and_gives_its_simulators_own_forms(tmp_path, monkeypatch):
+    exported(tmp_path, "silent", "own_tasks:Rovers", {"model.agent_id": False, "env.horizon": 1})
+    games, reset = [], own_tasks.Rovers.reset
+    monkeypatch.setattr(
+        own_tasks.Rovers, "reset", lambda game, seed: games.append(game) or reset(game, seed)
+    )
+    env = envs.make("own_tasks:Rovers", horizon=1)
+    team = {name: runtime.Agent(tmp_path / "export", i) for i, name in enumerate(["left", "right"])}
+    for _ in range(12):
+        now, game, chosen = env.reset(), games[-1], {}
+        for slot, (name, agent) in enumerate(team.items()):
+            flat = agent.spaces.observation(game.seen(name))
+            assert np.array_equal(flat, now[keys.OBSERVATION][0, slot])
+            agent.send(flat), agent.act({})
+            chosen[name] = np.float32(torch.rand(2) * 2 - 1)
+        after = env.step(now.set(keys.ACTION, torch.tensor(np.array([[*chosen.values()]]))))["next"]
+        for name, agent in team.items():
+            np.testing.assert_allclose(agent.spaces.action(chosen[name]), game.given[name], 1e-6)
+        assert after[keys.SUCCESS].item() == (game.target[1] > 0)
+    with pytest.raises(ValueError, match="not in its space"):
+        agent.spaces.observation({"place": [0, 0], "gears": (2, [0, 0])})
 
 
 def test_an_agent_turns_telemetry_off_before_onnxruntime_loads(tmp_path, monkeypatch):

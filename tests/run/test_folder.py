@@ -151,6 +151,8 @@ def test_evaluation_refuses_what_the_weights_cannot_do(run):
         api.evaluate(run.path, {"env.size": 6})
     with pytest.raises(InputError, match="fixed by training"):
         api.evaluate(run.path, {"gate.rate": 0.1})
+    with pytest.raises(InputError, match=r"needs a liars\.count"):
+        api.evaluate(run.path, {"liars.kind": "stuck"})
 
 
 def test_all_methods_meet_the_same_episodes(monkeypatch):
