@@ -19,6 +19,7 @@ from commrl.pipelines.policy.packing import Packing, rounded_rows, rounded_up
 from commrl.pipelines.policy.unroll import Unroll
 
 _INIT = ("fusion", "is_init")
+_FEW = ({keys.ACTION_MEAN}, {keys.ACTION, keys.ACTION_MASK})
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Fusion:
     def graph(self, graph: Graph, dense: Collection[Node] = ()) -> Graph:
         once = [node for node in graph.nodes if self.shared.issuperset(node.reads)]
         # Gathering a few values each gains nothing, and trips the compiler.
-        narrow = [node for node in graph.nodes if keys.ACTION_MEAN in node.reads]
+        narrow = [node for node in graph.nodes if any(few <= set(node.reads) for few in _FEW)]
         return living_only(graph, [*dense, *once, *narrow]) if self.deaths else graph
 
     def seen(self, observation: Any) -> Any:
