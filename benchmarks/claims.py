@@ -45,9 +45,9 @@ def collect(study: str, folder: Path) -> None:
             for seed, run in seeds.items():
                 named = {"task": task, "method": method, "seed": seed}
                 paid = [curve for name, curve in run.curves.items() if "synchrony/" in name]
-                scores = {name: run.scores[name] for name in SCORES}
+                last_scores = {name: run.scores[name] for name in SCORES}
                 last = {"synchrony": paid[-1][-1] if paid else ""}
-                runs.append(named | {"frames": run.settings["frames"]} | scores | last)
+                runs.append(named | {"frames": run.settings["frames"]} | last_scores | last)
                 if paid:
                     open_gates = run.curves.get("honest_send_rate", run.curves["true_reports"])
                     for frames, *point in zip(
@@ -78,40 +78,52 @@ def distinct(rows: Iterable[dict[str, str]], column: str) -> list[str]:
     return list(dict.fromkeys(row[column] for row in rows))
 
 
+def by_wins(task: str) -> bool:
+    """A battle is scored by return only while no run wins one in ten."""
+    wins = [float(row["success"]) for row in read("immac") if row["task"] == task]
+    return task.startswith("combat/") and max(wins) >= 0.1
+
+
 def seeds(study: str, task: str, method: str, score: str | None = None) -> np.ndarray:
-    """In order of seed. Battles are scored in wins per hundred, and other tasks by return."""
-    score = score or ("success" if task.startswith("combat/") else "return")
+    """In order of seed. Success is in wins per hundred."""
+    score = score or ("success" if by_wins(task) else "return")
     rows = [row for row in read(study) if (row["task"], row["method"]) == (task, method)]
     values = [float(row[score] or "nan") for row in sorted(rows, key=lambda row: row["seed"])]
     return np.array(values) * (100 if score == "success" else 1)
 
 
 def shown(values: np.ndarray, task: str, sign: str = "") -> str:
-    digits = 0 if task.startswith("combat/") else 2 if np.abs(values).max() > 0.5 else 3
+    digits = 0 if by_wins(task) else 2 if np.abs(values).max() > 0.5 else 3
     value, low, high = (round(float(x), digits) + 0.0 for x in mean_interval(values))
     return f"{value:{sign}.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
 
 
-def judged(differences: np.ndarray, task: str, claimed: float = 1) -> str:
+def judged(gains: np.ndarray, task: str, claimed: float = 1) -> str:
     """Paired differences, and whether they have the `claimed` sign."""
-    found: Estimate = mean_interval(np.sign(claimed) * differences)
+    found: Estimate = mean_interval(np.sign(claimed) * gains)
     verdict = (
         "**holds**" if found.low > 0 else "**does not hold**" if found.high <= 0 else "undecided"
     )
-    return f"{shown(differences, task, '+')}{'†' * (claimed < 0)}, {verdict}"
+    return f"{shown(gains, task, '+')}{'†' * (claimed < 0)}, {verdict}"
 
 
-def matrix(study: str, pairs: Sequence[tuple[str, str]]) -> Table:
-    """Each method's score on each task, and then the claims that one method beats another."""
+def scores(study: str) -> Table:
     runs = read(study)
-    budgets = {row["task"]: int(row["frames"]) for row in runs}
-    table = [["", *(f"`{task}`, {frames:,} frames" for task, frames in budgets.items())]]
-    for method in distinct(runs, "method"):
-        table.append([f"`{method}`", *(shown(seeds(study, t, method), t) for t in budgets)])
-    for first, second in pairs:
-        table.append([f"`{first}` minus `{second}`"])
-        for task in budgets:
-            paper = dict(zip(GIN_METHODS, GIN_PAPER[task], strict=True)) if study == "gin" else None
+    methods = distinct(runs, "method")
+    table = [["", "Frames", "Score", *(f"`{method}`" for method in methods)]]
+    for task, frames in {row["task"]: int(row["frames"]) for row in runs}.items():
+        cells = [shown(seeds(study, task, method), task) for method in methods]
+        table.append([f"`{task}`", f"{frames:,}", "wins" if by_wins(task) else "return", *cells])
+    return table
+
+
+def differences(study: str, pairs: Sequence[tuple[str, str]]) -> Table:
+    """The claims that one method beats another, on each task."""
+    table = [["", *(f"`{first}` minus `{second}`" for first, second in pairs)]]
+    for task in distinct(read(study), "task"):
+        paper = dict(zip(GIN_METHODS, GIN_PAPER[task], strict=True)) if study == "gin" else None
+        table.append([f"`{task}`"])
+        for first, second in pairs:
             gains = seeds(study, task, first) - seeds(study, task, second)
             table[-1].append(judged(gains, task, paper[first] - paper[second] if paper else 1))
     return table
@@ -147,16 +159,16 @@ def gate_claims() -> Table:
 
 
 def adversary() -> Table:
-    study, scores = "gin-adversary", ("return", "send_rate", "synchrony")
+    study, columns = "gin-adversary", ("return", "send_rate", "synchrony")
     (task,), table = (
         distinct(read(study), "task"),
         [["", "Honest return", "Honest send rate", "The liar's synchrony"]],
     )
     for method in distinct(read(study), "method"):
-        cells = [seeds(study, task, method, score) for score in scores]
+        cells = [seeds(study, task, method, score) for score in columns]
         table.append([f"`{method}`", *("" if np.isnan(x).any() else shown(x, task) for x in cells)])
     gin, ic3net = (
-        [seeds(study, task, f"{method} liars.kind=learned", score) for score in scores]
+        [seeds(study, task, f"{method} liars.kind=learned", score) for score in columns]
         for method in ("gin", "ic3net")
     )
     gains = [judged(gin[i] - ic3net[i], task) for i in range(2)]
@@ -181,8 +193,8 @@ def presets() -> Table:
         study = f"{method}-preset"
         for task, frames in {row["task"]: int(row["frames"]) for row in read(study)}.items():
             tuned, paper = (seeds(study, task, f"{method} preset={p}") for p in ("tuned", "paper"))
-            scores = [shown(tuned, task), shown(paper, task), judged(tuned - paper, task)]
-            table.append([f"`{method}`", f"`{task}`", f"{frames:,}", *scores])
+            cells = [shown(tuned, task), shown(paper, task), judged(tuned - paper, task)]
+            table.append([f"`{method}`", f"`{task}`", f"{frames:,}", *cells])
     return table
 
 
@@ -190,8 +202,10 @@ def page() -> str:
     """docs/results.md, with the table under each `<!-- NAME -->` made anew."""
     both = [("immac-tarmac", "tarmac"), ("immac-tarmac", "immac")]
     tables = {
-        "immac": matrix("immac", [("tarmac", "silent"), ("immac", "silent"), *both]),
-        "gin": matrix("gin", list(zip(GIN_METHODS[1:], GIN_METHODS, strict=False))),
+        "immac": scores("immac"),
+        "immac_claims": differences("immac", [("tarmac", "silent"), ("immac", "silent"), *both]),
+        "gin": scores("gin"),
+        "gin_claims": differences("gin", list(zip(GIN_METHODS[1:], GIN_METHODS, strict=False))),
     } | {make.__name__: make() for make in (gate, gate_claims, ablation, adversary, presets)}
 
     def filled(marker: re.Match) -> str:
