@@ -68,8 +68,8 @@ class RunFolder(Folder):
         """Old weights under new code would give wrong scores with no error."""
         if self.recipe.is_file() and file.is_file() and code_of(file) != code_of(self.recipe):
             raise InputError(
-                f"{file} is not the code that {self.path} was made with. Name its copy with "
-                f"--recipe {self.recipe}, or replace that copy to use the new code."
+                f"{file} is not the code that {self.path} was made with. If you trust the run, name "
+                f"its copy with --recipe {self.recipe}; or replace that copy to use the new code."
             )
 
     def write_checkpoint(self, state: Mapping[str, Any]) -> None:
@@ -98,5 +98,5 @@ def code_of(recipe: Path) -> str:
     """A digest that comments and layout do not change. The file is parsed, and never run."""
     try:
         return hashlib.sha256(ast.dump(ast.parse(read_small(recipe))).encode()).hexdigest()[:8]
-    except (SyntaxError, RecursionError, MemoryError) as error:
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         raise InputError(f"{recipe} is not valid Python: {error}") from None
