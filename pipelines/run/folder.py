@@ -68,8 +68,8 @@ class RunFolder(Folder):
         """Old weights under new code would give wrong scores with no error."""
         if self.recipe.is_file() and file.is_file() and code_of(file) != code_of(self.recipe):
             raise InputError(
-                f"{file} is not the code that {self.path} was made with. If you trust the run, name "
-                f"its copy with --recipe {self.recipe}; or replace that copy to use the new code."
+                f"{file} is not the code that {self.path} was made with. If you trust the run, "
+                f"name its copy, {self.recipe}; or replace that copy to use the new code."
             )
 
     def write_checkpoint(self, state: Mapping[str, Any]) -> None:
