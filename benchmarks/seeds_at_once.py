@@ -1,6 +1,6 @@
 """Training frames per wall second on Traffic Junction easy, summed over seeds that run at once.
 
-python benchmarks/seeds_at_once.py [--device cuda] [--seeds 8] [--envs 16384] [--seconds 10]
+python benchmarks/seeds_at_once.py [--device cuda] [--seeds 4] [--envs 65536] [--seconds 10]
 """
 
 import argparse
@@ -13,8 +13,8 @@ from turns import together
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda")
-    parser.add_argument("--seeds", type=int, default=8)
-    parser.add_argument("--envs", type=int, default=16_384)
+    parser.add_argument("--seeds", type=int, default=4)
+    parser.add_argument("--envs", type=int, default=65_536)
     parser.add_argument("--seconds", type=float, default=10)
     args = parser.parse_args()
     ours = [

@@ -102,7 +102,8 @@ class Codebook(Coder):
         for _ in range(2 if self.words.any() else _FIRST_ITERATIONS):
             nearest = self.encode(packets).squeeze(-1)
             count = nearest.bincount(minlength=len(self.words)).unsqueeze(-1)
-            total = torch.zeros_like(self.words).index_add_(0, nearest, packets)
+            # On a GPU, `index_add_` would sum in another order each time.
+            total = torch.zeros_like(self.words).index_put_((nearest,), packets, accumulate=True)
             self.words[:] = (total / count.clamp(min=1)).where(count > 0, self.words)
             self._reuse((count == 0).nonzero()[:, 0], packets, nearest)
 

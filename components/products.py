@@ -66,6 +66,7 @@ class OneDNN:
     """Inside, float32 products go to oneDNN if `wanted` and if it is the faster.
 
     torch does that when bfloat16 is allowed for them, which oneDNN makes use of only with AMX.
+    So processors with AMX stay on MKL.
     """
 
     def __init__(self, wanted: bool = True) -> None:
@@ -87,9 +88,11 @@ def _allow(precision: str) -> str:
 
 @functools.cache
 def _has_onednn() -> bool:
-    if not torch.cpu.get_capabilities().get("avx512_bf16"):
+    has = torch.cpu.get_capabilities().get
+    if not has("avx512_bf16") or has("amx_bf16"):
         return False
-    fine, before = torch.full((64, 64), 1 + 2**-12), _allow("bf16")
+    # Small products stay in float32 even where large ones would not.
+    fine, before = torch.full((4096, 64), 1 + 2**-12), _allow("bf16")
     keeps_float32 = torch.equal(fine @ torch.eye(64), fine)
     _allow(before)
     return keeps_float32
