@@ -1,6 +1,7 @@
 """One step of a new policy, which finds a user's faulty part and names it before any training."""
 
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -32,13 +33,15 @@ def try_step(graph: Graph, env: TaskEnv, channel: Collection[nn.Module] = ()) ->
     widths = {key: graph.widths[slot] for slot, key in graph.carried.items()}
     with _same_draws(env.device):
         for node in graph.nodes:
-            if node in own:
-                _check_shapes(node, values, rows, dict.fromkeys(_SCALARS, 1) | widths)
-                _check_apart(
-                    node, values, env.device, node in acting and node.module not in channel
-                )
-            else:
+            if node not in own:
                 _run_after(own, node, values)
+                continue
+            _check_shapes(node, values, rows, dict.fromkeys(_SCALARS, 1) | widths)
+            acts, broken = node in acting and node.module not in channel, ""
+            with suppress(RuntimeError, ValueError, IndexError):  # it may refuse made-up inputs
+                broken = _broken_rule(node, values, env.device, acts)
+            if broken:
+                raise InputError(f"{_name(node)} {broken}")
     return values
 
 
@@ -63,30 +66,38 @@ def _check_shapes(
     values.update(zip(node.writes, outputs, strict=True))
 
 
-def _check_apart(node: Node, values: dict[Key, Any], device: torch.device, acts: bool) -> None:
-    """Change all episodes but the first, and then all agents but the first, who must not notice."""
+def _broken_rule(node: Node, values: dict[Key, Any], device: torch.device, acts: bool) -> str:
+    """Found by calling the part on made-up inputs in [0, 1]; empty if there is none."""
 
-    def outputs(inputs: Sequence[Any]) -> tuple[Any, ...]:
+    def outputs(inputs: Sequence[Any]) -> tuple[Sequence[Any], float]:
+        """And the draw that follows them, which tells how many they took."""
         with _same_draws(device):
-            return as_tuple(node.function(*(value.clone() for value in inputs)))
+            results = as_tuple(node.function(*(value.clone() for value in inputs)))
+            return results, torch.rand((), device=device).item()
 
     def noticed(axis: int) -> bool:
-        # The first is far above the others, and then far below them.
-        small, large = ([_scaled(value, axis, by) for value in given] for by in (0.01, 100))
-        return not _same_at_first(outputs(small), outputs(large), axis)
+        """Whether the first on this axis notices the others go from far below it to far above."""
+        (small, then), (large, now) = (
+            outputs([_scaled(value, axis, by) for value in given]) for by in (0.01, 10)
+        )
+        return then == now and not _same_at_first(small, large, axis)
 
-    given = [_floats(values[slot], lambda x: 0.5 + torch.rand_like(x) / 2) for slot in node.reads]
-    usual = outputs(given)
+    real = [values[slot] for slot in node.reads]
     if keys.SENT in node.module.out_keys:
-        sent = usual[node.module.out_keys.index(keys.SENT)].float()
+        place = node.module.out_keys.index(keys.SENT)
+        coins = [_floats(value, lambda x: torch.rand_like(x).round()) for value in real]
+        sent = (
+            torch.cat([values[node.writes[place]], outputs(coins)[0][place]]).float().nan_to_num()
+        )
         if not torch.allclose(sent, sent.bool().float()):
-            raise InputError(f"{_name(node)} must write {keys.name(keys.SENT)} as 0 or 1")
-    if not _same_at_first(usual, outputs(given), 0):  # it draws from a generator of its own
-        return
+            return f"must write {keys.name(keys.SENT)} as 0 or 1"
+    given = [_floats(value, lambda x: (1 + torch.rand_like(x)) / 20) for value in real]
+    if not _same_at_first(outputs(given)[0], outputs(given)[0], 0):
+        return ""  # it draws from a generator of its own
     if noticed(0):
-        raise InputError(f"{_name(node)} mixes episodes; keep statistics in `adapt` instead")
-    if acts and noticed(1):
-        raise InputError(f"{_name(node)} lets one agent read another's values without the channel")
+        return "mixes episodes; keep statistics in `adapt` instead"
+    crosses = acts and noticed(1)
+    return "lets one agent read another's values without the channel" if crosses else ""
 
 
 def _run_after(own: list[Node], node: Node, values: dict[Key, Any]) -> None:

@@ -67,6 +67,8 @@ def analyse(results: Results, baseline: str | None = None) -> Analysis:
     analysis = Analysis(rows, overall, baseline, [], results.missing)
     for arena, compared in analysis.by_arena().items():
         analysis.notes.extend(f"{arena}: {note}" for note in _caveats(compared))
+    if alone := [f"{row.label} on {row.arena}" for row in rows if baseline and not row.verdict]:
+        analysis.notes.append(f"No run of {baseline} is at the same point as {_few(alone)}.")
     if left_out := [label for label in labels if label not in overall]:
         analysis.notes.append(f"Not on every task, so not in the overall score: {_few(left_out)}.")
     return analysis

@@ -138,7 +138,8 @@ def _variants(
         varied: dict[str, Any] = {}
         for fixed, point in zip((shared, task.settings, method.settings), points, strict=True):
             for layer in (fixed, point):
-                for name in (*layer, *contradicted(layer)):
+                unset = [name for name, value in settings.items() if value == "none"]
+                for name in {*layer, *set(contradicted(layer)).difference(unset)}:
                     settings.pop(name, None), varied.pop(name, None)
                 settings |= layer
             varied |= point
@@ -154,6 +155,8 @@ def _variants(
         read = [{k: v for k, v in x.items() if k.partition(".")[0] not in unused} for x in points]
         settings, point = at(read)
         of_task = {k: v for k, v in point.items() if k.startswith("env.") or k in task.grid}
+        # A method that fixes an axis of its task still meets the others there.
+        of_task |= {k: settings[k] for k in read[1] if k in settings}
         label = _name(method.name, {k: v for k, v in point.items() if k not in of_task})
         arena = _name(task.name, of_task)
         meaning = {k: v for k, v in settings.items() if k not in _PLACEMENT}

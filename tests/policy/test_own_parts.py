@@ -7,7 +7,7 @@ import pytest
 import torch
 from support import SMALL, build
 
-from commrl.components import Part, to_agents
+from commrl.components import Chain, Part, to_agents
 from commrl.core import compiling, keys
 from commrl.core.errors import InputError
 from commrl.pipelines.policy.link import connect
@@ -73,6 +73,20 @@ def test_sound_parts_pass_and_a_reward_may_be_central(task, settings):
     sound |= receiver(lambda m, _: to_agents(m.amax(-2), m.shape[-2]))
     sound["listener"] = Mine([keys.IMPORTANCE], keys.BONUS, lambda x: x - x.mean(-2, keepdim=True))
     assert connected(sound, settings, task).writes(keys.BONUS)
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [torch.bernoulli, lambda x: (torch.distributions.Beta(1 + 9 * x, 2).sample() > 0.5).float()],
+)
+def test_a_drawn_straight_through_gate_passes(draw):
+    chance, drawn = ("agents", "chance"), ("agents", "drawn")
+    parts = Chain(
+        Mine([keys.IMPORTANCE], chance, torch.sigmoid),
+        Mine([chance], drawn, draw),
+        Mine([drawn, chance], keys.SENT, lambda drawn, chance: drawn + (chance - chance.detach())),
+    )
+    assert connected({"gate": parts}).writes(drawn)
 
 
 @pytest.fixture

@@ -58,7 +58,7 @@ def capped(words, errors):
 )  # fmt: skip
 def test_an_absurd_size_is_refused_by_name(tmp_path, monkeypatch, command, named):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("commrl.recipes.cli.main.worker_context", lambda: None)
+    monkeypatch.setattr("commrl.recipes.cli.main.worker_context", lambda module: None)
     for name, text in FILES.items():
         (tmp_path / name).write_text(text)
     with (tmp_path / "huge.toml").open("wb") as file:
