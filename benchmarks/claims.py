@@ -178,12 +178,14 @@ def adversary() -> Table:
     ]
 
 
-def ablation() -> Table:
-    task, table = "traffic-junction/medium", [["", "Return", "Send rate"]]
-    rows = [("gin-ablation", method) for method in distinct(read("gin-ablation"), "method")]
-    for study, method in [("gin", "gin"), *rows]:
-        rate = seeds(study, task, method, "send_rate").mean()
-        table.append([f"`{method}`", shown(seeds(study, task, method), task), f"{rate:.2f}"])
+def ablation(study: str, *beside: str) -> Table:
+    """Its rows, under those of the main study that they explain."""
+    runs, table = read(f"{study}-ablation"), [["", "Score", "Send rate"]]
+    (task,), ablated = distinct(runs, "task"), distinct(runs, "method")
+    for name, methods in {study: beside, f"{study}-ablation": ablated}.items():
+        for method in methods:
+            rate = seeds(name, task, method, "send_rate").mean()
+            table.append([f"`{method}`", shown(seeds(name, task, method), task), f"{rate:.2f}"])
     return table
 
 
@@ -204,9 +206,11 @@ def page() -> str:
     tables = {
         "immac": scores("immac"),
         "immac_claims": differences("immac", [("tarmac", "silent"), ("immac", "silent"), *both]),
+        "immac_ablation": ablation("immac", "tarmac", "immac-tarmac"),
+        "gin_ablation": ablation("gin", "ic3net", "gin"),
         "gin": scores("gin"),
         "gin_claims": differences("gin", list(zip(GIN_METHODS[1:], GIN_METHODS, strict=False))),
-    } | {make.__name__: make() for make in (gate, gate_claims, ablation, adversary, presets)}
+    } | {make.__name__: make() for make in (gate, gate_claims, adversary, presets)}
 
     def filled(marker: re.Match) -> str:
         heading, *rows = tables[marker[1]]

@@ -26,7 +26,7 @@ def test_a_comparison_has_three_seeds_and_equal_budgets(name, size):
 
 def test_the_page_is_built_from_its_data(root):
     assert claims.page() == (root / "docs" / "results.md").read_text(encoding="utf-8")
-    assert len(claims.figure().axes[0].lines) == 15
+    assert len(claims.figure().axes[0].lines) == 18
 
 
 def test_the_data_came_from_the_settings_that_are_shipped():
@@ -39,7 +39,7 @@ def test_the_data_came_from_the_settings_that_are_shipped():
             config = resolve(job.method, job.task, job.settings)
             assert config.frames == int(row["frames"])
             settings.append(sorted(flatten(asdict(config)).items()))
-    assert hashlib.sha256(repr(settings).encode()).hexdigest()[:12] == "45c9c94bd117"
+    assert hashlib.sha256(repr(settings).encode()).hexdigest()[:12] == "3d6eb2b38d18"
 
 
 def test_a_size_replaces_lists_and_adds_settings(tmp_path):
