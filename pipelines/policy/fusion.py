@@ -53,9 +53,9 @@ class Fusion:
         return observation if self.looks_up else compact.dense(observation, self.obs_size)
 
 
-def can_fuse(modules: Iterable[nn.Module]) -> bool:
+def can_fuse(nodes: Iterable[Node]) -> bool:
     """A user's module may branch on values or change its attributes, so it is never traced."""
-    return all(map(is_ours, modules))
+    return all(is_ours(node.module) for node in nodes)
 
 
 def taken_as_fixed(policy: nn.Module) -> list[Any]:
@@ -218,7 +218,7 @@ class OnSteps:
     def __call__(self, module: nn.Module, *inputs: Tensor) -> Tensor:
         if (fusion := self._policy.fusion) and module not in self._fused:
             stateless, axes = _Stateless(module, fusion.dtype), ["steps"] * len(inputs)
-            self._fused[module] = Fused(stateless, axes) if can_fuse([module]) else None
+            self._fused[module] = Fused(stateless, axes) if is_ours(module) else None
         if not (fusion and (fused := self._fused[module])):
             return module(*inputs)
         count = len(inputs[0])

@@ -125,7 +125,7 @@ class Policy(TensorDictModuleBase):
         """
         if needed is not None and self.fusion and len(needed) > 1:
             if (name := ("act", *self._held)) not in self._fused:
-                fuses = can_fuse(node.module for node in self._acting)
+                fuses = can_fuse(self._acting)
                 self._fused[name] = fuses and FusedActing(self.graph, self._held, self.fusion)
             if fused := self._fused[name]:
                 return fused(tensordict, state, needed)
@@ -180,7 +180,7 @@ class Policy(TensorDictModuleBase):
         whole = episodes * self.fusion.agents >= WHOLE_FROM
         if (name := (whole, *wanted)) not in self._fused:
             plan = self._plan(wanted, replay=True)
-            fuses = plan.carried and can_fuse(node.module for node in plan.nodes)
+            fuses = plan.carried and can_fuse(plan.nodes)
             self._fused[name] = fuses and FusedUnroll(self.graph, wanted, self.fusion, whole)
         return self._fused[name]
 

@@ -76,8 +76,10 @@ def analyse(results: Results, baseline: str | None = None) -> Analysis:
 
 def _baseline(label: str, group: dict[str, Seeds], name: str | None) -> Seeds | None:
     """Where a grid varied the baseline, the variant at the same point as `label`."""
-    for variant in variants_of(name, group) if name else []:
-        if set(variant.removeprefix(name or "").split()) <= set(label.split()):
+    if not name:
+        return None
+    for variant in variants_of(name, group):
+        if set(variant.removeprefix(name).split()) <= set(label.split()):
             return group[variant]
     return None
 

@@ -13,6 +13,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter
 
 from commrl.pipelines.report.analysis import Analysis, Row
+from commrl.pipelines.report.results import judged_return
 from commrl.pipelines.report.statistics import Estimate, mean_interval
 from commrl.pipelines.study.folder import UNSTRESSED
 
@@ -140,10 +141,8 @@ def _curve(column: str) -> Painter:
 
 def _synchrony(axes: Axes, row: Row, colour: Colour, place: int) -> None:
     agents = [name for name in row.first.curves if name.startswith("synchrony/")]
-    liar = row.first.settings.get("liars.first", -1)
-    _curve(agents[liar if liar is not None and liar < len(agents) else -1])(
-        axes, row, colour, place
-    )
+    liar = f"synchrony/{row.first.settings.get('liars.first')}"
+    _curve(liar if liar in agents else agents[-1])(axes, row, colour, place)
 
 
 def _final(axes: Axes, row: Row, colour: Colour, place: int) -> None:
@@ -181,7 +180,7 @@ def _stress(setting: str) -> Painter:
     def paint(axes: Axes, row: Row, colour: Colour, place: int) -> None:
         names = _stress_names(row, setting)
         scores = [[run.stress[name] for name in names] for run in row.seeds.values()]
-        mean = mean_interval([[s.get("honest_return", s["return"]) for s in run] for run in scores])
+        mean = mean_interval([list(map(judged_return, run)) for run in scores])
         ticks = [name.partition("=")[2] or "as trained" for name in names]
         _points(axes, ticks, mean, colour, "-" if not setting.endswith("kind") else ":")
 

@@ -39,6 +39,11 @@ class Result:
 Seeds = dict[int, Result]
 
 
+def judged_return(scores: dict[str, float]) -> float:
+    """Under a stress with liars, the honest agents' alone."""
+    return scores.get("honest_return", scores["return"])
+
+
 @dataclass
 class Results:
     """`groups[arena][label]` holds the finished seeds; `missing` says what became of the rest."""

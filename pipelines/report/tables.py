@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from commrl.pipelines.report.analysis import Analysis
+from commrl.pipelines.report.results import judged_return
 from commrl.pipelines.report.statistics import Estimate
 from commrl.pipelines.run.metrics import HEADLINE
 
@@ -66,8 +67,9 @@ def spreadsheets(analysis: Analysis) -> dict[str, str]:
             kind = [run.settings["learner"], run.return_type]
             runs.append([row.arena, row.label, seed, *kind, *run.scores.values()])
             for name, met in run.stress.items():
-                earned = met.get("honest_return", met["return"])
-                stress.append([row.arena, row.label, seed, name, earned, met["success"]])
+                stress.append(
+                    [row.arena, row.label, seed, name, judged_return(met), met["success"]]
+                )
     overall = [[label, *map(float, score)] for label, score in analysis.overall.items()]
     return {
         "scores.csv": _csv(scores),
