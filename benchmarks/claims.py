@@ -18,7 +18,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from commrl.pipelines.report.results import read_results
-from commrl.pipelines.report.statistics import Estimate, mean_interval
+from commrl.pipelines.statistics import Estimate, mean_interval
 from commrl.recipes.papers import STUDIES
 
 DOCS = Path(__file__).parents[1] / "docs"

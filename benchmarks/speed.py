@@ -51,7 +51,7 @@ LINKS = [
     {"defence.average": "median"},
 ]
 TASK, ENVS, TEAMS = "predator-prey/easy", 16, (4, 16, 64, 256)
-BASE = {"learner": "mappo", "train.envs": ENVS, "q.buffer": 64, "train.max_steps": None}
+BASE = {"learner": "ippo", "train.envs": ENVS, "q.buffer": 64, "train.max_steps": None}
 
 
 class Timed(Exception):

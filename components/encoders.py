@@ -93,7 +93,7 @@ class Cell(Part):
 
 
 class GRUCell(Cell):
-    """The equations of `torch.nn.GRUCell`."""
+    """The equations of `torch.nn.GRUCell`, without the bias `b_hn` behind the reset gate."""
 
     gates, state = 3, (keys.HIDDEN,)
 

@@ -30,7 +30,7 @@ class OpenGate(Part):
 class Allowance(Part):
     """The send rate at which the living agents together send `messages` a step, on average."""
 
-    adapts_to_steps = True
+    adapts_to_steps = counts_all_teams = True
     living: Tensor
 
     def __init__(self, messages: float, agents: int) -> None:
@@ -51,6 +51,14 @@ class Rated(Part):
     def __init__(self, reads: Key, writes: Key, rate: float | None) -> None:
         super().__init__([reads, *[ALLOWED_RATE] * (rate is None)], [writes])
         self.rate = rate
+
+    @property
+    def bar(self) -> float:
+        """The higher it is, the more rarely the gate opens."""
+        return 0.0
+
+    def set_bar(self, bar: float) -> None:
+        """A gate that has none goes by its rate alone."""
 
     def rate_now(self, allowed: tuple[Tensor, ...]) -> float | Tensor:
         return allowed[0] if self.rate is None else self.rate
@@ -95,6 +103,13 @@ class RateGate(Rated):
         self.register_buffer("threshold", torch.tensor(0.0))
         self.register_buffer("dither", torch.tensor(0.0))
 
+    @property
+    def bar(self) -> float:
+        return self.threshold.item()
+
+    def set_bar(self, bar: float) -> None:
+        self.threshold.fill_(bar)
+
     def compute(self, importance: Tensor, *allowed: Tensor) -> Tensor:
         uniform = torch.rand_like(importance)
         chance = uniform < self.rate_now(allowed)
@@ -119,6 +134,13 @@ class RateShift(Rated):
     def __init__(self, rate: float | None) -> None:
         super().__init__(LOGIT, LOGIT, rate)
         self.register_buffer("shift", torch.tensor(0.0))
+
+    @property
+    def bar(self) -> float:
+        return -self.shift.item()
+
+    def set_bar(self, bar: float) -> None:
+        self.shift.fill_(-bar)
 
     def compute(self, logit: Tensor, *allowed: Tensor) -> Tensor:
         return logit + self.shift
@@ -145,13 +167,17 @@ class BernoulliDraw(Part):
 
 
 class BernoulliLikelihood(Part):
-    """The draw's log-probability, for a policy gradient."""
+    """The draw's log-probability and `weight` times the gate's entropy, for a policy gradient."""
 
-    def __init__(self) -> None:
-        super().__init__([LOGIT, keys.SENT], [keys.LOG_PROB])
+    def __init__(self, weight: float = 1.0) -> None:
+        super().__init__([LOGIT, keys.SENT], [keys.LOG_PROB, keys.ENTROPY])
+        self.weight = weight
 
-    def compute(self, logit: Tensor, sent: Tensor) -> Tensor:
-        return logsigmoid(logit.where(sent, -logit))
+    def compute(self, logit: Tensor, sent: Tensor) -> tuple[Tensor, Tensor]:
+        log_open = logsigmoid(logit)
+        log_closed = log_open - logit
+        entropy = -log_closed - logit * logit.sigmoid()
+        return log_open.where(sent, log_closed), self.weight * entropy
 
 
 class StraightThrough(Part):
@@ -170,8 +196,8 @@ class StraightThrough(Part):
 class LearnedGate(Chain):
     """A sampled gate on `reads` [*B, N, width].
 
-    It writes a `log_prob` for a policy gradient. With `straight_through`, which value learners
-    need, it learns from the receivers' gradients instead. A `target` holds its send rate.
+    It writes a `log_prob` and an `entropy` for a policy gradient. With `straight_through`, which
+    value learners need, it learns from the receivers' gradients instead. A `target` holds its rate.
     """
 
     def __init__(
@@ -182,9 +208,10 @@ class LearnedGate(Chain):
         reads: Key = keys.HIDDEN,
         straight_through: bool = False,
         target: RateShift | None = None,
+        entropy: float = 1.0,
     ) -> None:
         logit = [Projection(reads, LOGIT, width, 1, agents), *([target] if target else [])]
         if straight_through:
             super().__init__(*logit, BernoulliDraw(OPENED), StraightThrough())
         else:
-            super().__init__(*logit, BernoulliDraw(keys.SENT), BernoulliLikelihood())
+            super().__init__(*logit, BernoulliDraw(keys.SENT), BernoulliLikelihood(entropy))

@@ -59,7 +59,10 @@ def grain(count: int) -> int:
 
 
 def has_bfloat16() -> bool:
-    return any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))
+    """Whether products use bfloat16 instructions. The environment may forbid those on the chip."""
+    limit = os.environ.get("ONEDNN_MAX_CPU_ISA", "ALL").upper()
+    allowed = any(word in limit for word in ("ALL", "DEFAULT", "BF16", "FP16", "AMX", "AVX10"))
+    return allowed and any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))
 
 
 class OneDNN:
@@ -88,8 +91,7 @@ def _allow(precision: str) -> str:
 
 @functools.cache
 def _has_onednn() -> bool:
-    has = torch.cpu.get_capabilities().get
-    if not has("avx512_bf16") or has("amx_bf16"):
+    if not has_bfloat16() or torch.cpu.get_capabilities().get("amx_bf16"):
         return False
     # Small products stay in float32 even where large ones would not.
     fine, before = torch.full((4096, 64), 1 + 2**-12), _allow("bf16")

@@ -1,10 +1,12 @@
 """How far each receiver believes each sender: `trust` [*B, R, N], from 0 to 1.
 
 A receiver keeps running means that outlive episodes, so senders need stable identities. It takes
-itself as the example of an honest sender.
+itself as the example of an honest sender, and allows for how it differed from each teammate while
+all were healthy.
 """
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,6 +29,8 @@ FREQUENCIES, BANDWIDTH = 32, 1.5
 RAMP = 0.25
 # Two senders begin to share a vote when they are this much closer than the receiver is to anyone.
 ALIKE_BELOW = 0.25
+# A link's tolerance is at least this many times the most that it strayed in healthy teams.
+MARGIN = 1.3
 
 
 class FullTrust(Part):
@@ -136,26 +140,76 @@ class KernelScore(LeaveOneOut):
         return ((mean - own).square().sum(-1) / FREQUENCIES + 1e-12).sqrt()
 
 
-class Judge(Part):
-    """Trust falls from 1 to 0 as a sender's strangeness passes the `tolerance`."""
+class Verdict(Part):
+    """Base of the parts that turn a record into trust.
+
+    Their buffers, [R, N, ...], hold what is usual in a healthy team: zeros, for alike agents.
+    """
 
     replayed = True
 
-    def __init__(self, scorer: LeaveOneOut, tolerance: float) -> None:
-        super().__init__([keys.TRUST, RECORD], [keys.TRUST])
-        self._strangeness, self.tolerance = scorer.strangeness, tolerance
+    def __init__(self, record: Key) -> None:
+        super().__init__([keys.TRUST, record], [keys.TRUST])
+        self.record, self.lenient = record, False
 
     def compute(self, trust: Tensor, record: Tensor) -> Tensor:
-        mean, filled = recalled(record, trust.shape[-1])
-        own_filled = (filled * is_own(filled)).sum(-1, keepdim=True)
-        # The root gives a short record about the same chance of a false alarm as a long one.
-        suspicion = self.suspicion(mean) * filled.minimum(own_filled).sqrt()
-        return trust * (1 - (suspicion - 1) / RAMP).clamp(0, 1)
+        return trust if self.lenient else trust * self.credit(record, trust)
+
+    def credit(self, record: Tensor, trust: Tensor) -> Tensor:
+        """The share of its trust that each sender keeps, [*B, R, N]."""
+        raise NotImplementedError
+
+    def fit(self, records: Tensor) -> None:
+        """Learn what is usual from the records [teams, N, size] of healthy teams."""
+        raise NotImplementedError
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        # Format 1 took all agents to be alike.
+        for name, usual in self.named_buffers():
+            state.setdefault(prefix + name, torch.zeros_like(usual))
+        super()._load_from_state_dict(state, prefix, *rest)
+
+
+class Judge(Verdict):
+    """Trust falls from 1 to 0 as a sender's strangeness passes the `tolerance`."""
+
+    gap: Tensor  # a sender's usual evidence, less the receiver's own
+    spread: Tensor  # how far from that it may usually be
+
+    def __init__(self, agents: int, scorer: LeaveOneOut, tolerance: float) -> None:
+        super().__init__(RECORD)
+        self._strangeness, self.tolerance = scorer.strangeness, tolerance
+        self.register_buffer("gap", torch.zeros(agents, agents, scorer.features))
+        self.register_buffer("spread", torch.zeros(agents, agents))
+
+    def credit(self, record: Tensor, trust: Tensor) -> Tensor:
+        return (1 - (self._discounted(record) - 1) / RAMP).clamp(0, 1)
 
     def suspicion(self, mean: Tensor) -> Tensor:
         """Strangeness in tolerances, from mean evidence [*B, R, N, features]."""
-        own = (mean * is_own(mean[..., 0]).unsqueeze(-1)).sum(-2, keepdim=True)
-        return self._strangeness(mean, own) / self.tolerance
+        strangeness = self._strangeness(mean - self.gap, _own(mean))
+        return strangeness / self.spread.clamp(min=self.tolerance)
+
+    def fit(self, records: Tensor) -> None:
+        self.gap.zero_(), self.spread.zero_()
+        if self._discounted(records).max() > 1:
+            mean, filled = recalled(records, len(self.gap))
+            weight = _shared_window(filled).unsqueeze(-1)
+            self.gap.copy_(((mean - _own(mean)) * weight).sum(0) / weight.sum(0).clamp(min=1e-12))
+            self.spread.copy_(MARGIN * self.tolerance * self._discounted(records).amax(0))
+
+    def _discounted(self, record: Tensor) -> Tensor:
+        mean, filled = recalled(record, self.gap.shape[1])
+        # The root gives a short record about the same chance of a false alarm as a long one.
+        return self.suspicion(mean) * _shared_window(filled).sqrt()
+
+
+def _own(mean: Tensor) -> Tensor:
+    return (mean * is_own(mean[..., 0]).unsqueeze(-1)).sum(-2, keepdim=True)
+
+
+def _shared_window(filled: Tensor) -> Tensor:
+    return filled.minimum((filled * is_own(filled)).sum(-1, keepdim=True))
 
 
 class Reliability(Chain):
@@ -163,7 +217,7 @@ class Reliability(Chain):
 
     def __init__(self, agents: int, scorer: LeaveOneOut, rate: float, tolerance: float) -> None:
         remember = RunningMean(EVIDENCE, SCORED, RECORD, agents * (scorer.features + 1), rate)
-        super().__init__(scorer, remember, Judge(scorer, tolerance))
+        super().__init__(scorer, remember, Judge(agents, scorer, tolerance))
 
 
 class Distances(Part):
@@ -181,23 +235,29 @@ class Distances(Part):
         return distance.flatten(-2).unsqueeze(-1), both.flatten(-2)
 
 
-class ShareVotes(Part):
-    """k senders who always say the same get 1 / k of the trust each."""
+class ShareVotes(Verdict):
+    """k senders who always say the same get 1 / k of the trust each, unless they usually do."""
 
-    replayed = True
+    twins: Tensor  # how many others usually say what a sender does
 
-    def __init__(self) -> None:
-        super().__init__([keys.TRUST, DISTANCE_RECORD], [keys.TRUST])
+    def __init__(self, agents: int) -> None:
+        super().__init__(DISTANCE_RECORD)
+        self.register_buffer("twins", torch.zeros(agents, agents))
 
-    def compute(self, trust: Tensor, record: Tensor) -> Tensor:
+    def credit(self, record: Tensor, trust: Tensor) -> Tensor:
+        return ((1 + self.twins) / (1 + self._copies(record, trust))).clamp(max=1)
+
+    def fit(self, records: Tensor) -> None:
+        self.twins.copy_(self._copies(records, self.twins.expand(len(records), -1, -1)).amax(0))
+
+    def _copies(self, record: Tensor, trust: Tensor) -> Tensor:
         agents = trust.shape[-1]
         distance, filled = (x.view(*trust.shape, agents) for x in recalled(record, agents**2))
         known = (filled > 0) & ~is_own(distance)
         to_own = distance.where(known & is_own(trust).unsqueeze(-1), math.inf)
         nearest = to_own.flatten(-2).amin(-1)[..., None, None]
         alike = (1 - distance / (ALIKE_BELOW * nearest).clamp(min=1e-12)).clamp(min=0)
-        copies = alike.where(known & (nearest < math.inf), 0).sum(-1)
-        return trust / (1 + copies).where(~is_own(trust), 1)
+        return alike.where(known & (nearest < math.inf), 0).sum(-1).where(~is_own(trust), 0)
 
 
 class AlikeDiscount(Chain):
@@ -205,4 +265,4 @@ class AlikeDiscount(Chain):
 
     def __init__(self, agents: int, columns: slice, rate: float) -> None:
         remember = RunningMean(DISTANCE, COMPARED, DISTANCE_RECORD, 2 * agents**2, rate)
-        super().__init__(ShareVotes(), Distances(columns), remember)
+        super().__init__(ShareVotes(agents), Distances(columns), remember)

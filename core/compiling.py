@@ -7,11 +7,12 @@ import ast
 import functools
 import hashlib
 import inspect
-import logging
 import os
 import platform
 import shutil
 import warnings
+import zipfile
+import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import ModuleType
@@ -22,7 +23,8 @@ from filelock import FileLock
 from platformdirs import user_cache_path
 from torch import Tensor
 
-logger = logging.getLogger(__name__)
+from commrl.core.errors import say_once
+
 Function = Callable[..., Sequence[Tensor]]
 Axes = Sequence[str | None]  # for each tensor, the name of its first size if that varies
 _loaded: dict[Path, Function | None] = {}
@@ -91,14 +93,25 @@ class Compiled:
 
 
 def _load(path: Path, build: Callable[[], None]) -> Function | None:
+    def opened() -> Any:
+        # The public loader first spends 2 s on trial compilations to name the processor.
+        return torch._C._aoti.AOTIModelPackageLoader(str(path), "model", False, 1, -1)
+
+    def opened_if_sound() -> Any:
+        """A file that was cut short or damaged counts as absent."""
+        try:
+            with zipfile.ZipFile(path) as package:
+                return None if package.testzip() else opened()
+        except (FileNotFoundError, zipfile.BadZipFile, zlib.error, EOFError, RuntimeError):
+            return None
+
     try:
-        if not path.exists():
+        if (loader := opened_if_sound()) is None:
             path.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(path.with_suffix(".lock")):
-                if not path.exists():
+                if (loader := opened_if_sound()) is None:  # another process may have built it
                     build()
-        # The public loader first spends 2 s on trial compilations to name the processor.
-        loader = torch._C._aoti.AOTIModelPackageLoader(str(path), "model", False, 1, -1)
+                    loader = opened()
     except Exception as error:  # compiling is a speed-up, never a requirement
         cause = str(error).strip().partition("\n")[0]
         say_once(f"Running uncompiled, which is slower: {cause}")
@@ -134,8 +147,3 @@ def _build(path: Path, make: Callable[[], Function], tensors: Sequence[Tensor], 
 @functools.cache
 def _source(module: ModuleType) -> str:
     return ast.dump(ast.parse(inspect.getsource(module)))
-
-
-@functools.cache
-def say_once(text: str) -> None:
-    logger.warning(text)

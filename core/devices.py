@@ -15,6 +15,8 @@ import torch
 from commrl.core.errors import InputError
 
 _M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_MAX = 1, -1, -4  # from glibc's malloc.h
+_GROUPS, _HIERARCHY = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+_shares = [sys.maxsize]
 
 
 def find_device(name: str | torch.device) -> torch.device:
@@ -51,24 +53,40 @@ def free_memory() -> int:
     if sys.platform == "linux":
         used, most = process.memory_info(), process.rlimit(psutil.RLIMIT_AS)[0]
         free += [most - used.vms] * (most != psutil.RLIM_INFINITY)
-        free += [limit - used.rss for limit in _group_limits()]
+        limits = _group_values("memory", "memory.max", "memory.limit_in_bytes")
+        free += [int(limit) - used.rss for (limit,) in limits if limit.isdigit()]
     return max(0, min(free))
 
 
-@functools.cache
-def _group_limits() -> list[int]:
-    """Those of the process's control group and its parents, in version 2 of Linux's interface."""
-    root, listing = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
-    lines = listing.read_text().splitlines() if listing.exists() else []
-    own = Path(next((line[4:] for line in lines if line.startswith("0::/")), ""))
-    files = [root / group / "memory.max" for group in (own, *own.parents)]
-    limits = [file.read_text().strip() for file in files if file.exists()]
-    return [int(limit) for limit in limits if limit.isdigit()]
-
-
 def usable_cores() -> int:
+    """Within any quota on this container or batch job, and any share that a sweep has set."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return cores or 1
+    quotas = _group_values("cpu", "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+    limits = [int(quota) // int(period) for quota, period in quotas if quota.isdigit()]
+    return max(1, min(cores or 1, *limits, _shares[-1]))
+
+
+def share_cores(count: int) -> None:
+    """This process is one of several, and may keep only this many cores busy."""
+    _shares.append(count)
+
+
+@functools.cache
+def _group_values(controller: str, file: str, *version_1: str) -> list[list[str]]:
+    """The words in a limit's files, for the process's control group and each of its parents."""
+    found = []
+    for line in _GROUPS.read_text().splitlines() if _GROUPS.exists() else []:
+        _, controllers, path = line.split(":", 2)
+        if controllers and controller not in controllers.split(","):
+            continue
+        own = Path(path.lstrip("/"))
+        # A container sees its own group as the root, whatever path it is listed under.
+        for group in (own, *own.parents):
+            names = version_1 if controllers else [file]
+            files = [_HIERARCHY / (controllers and controller) / group / name for name in names]
+            if all(file.exists() for file in files):
+                found.append([word for file in files for word in file.read_text().split()])
+    return found
 
 
 @contextmanager

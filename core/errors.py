@@ -1,5 +1,7 @@
-"""Errors that the command line shows as one message, with no traceback."""
+"""Errors that the command line shows as one message, with no traceback; and warnings."""
 
+import functools
+import logging
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -26,3 +28,8 @@ def unknown_name(kind: str, name: str, known: Iterable[str]) -> InputError:
     if nearest := get_close_matches(name, known, n=1, cutoff=0.5):
         return InputError(f"unknown {kind} {name!r}; did you mean {nearest[0]!r}?")
     return InputError(f"unknown {kind} {name!r}; choose from: {', '.join(known) or 'nothing'}")
+
+
+@functools.cache
+def say_once(text: str) -> None:
+    logging.getLogger("commrl").warning(text)

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from commrl.core.compiling import Axes, Function, compiled, say_once
+from commrl.core.compiling import Axes, Function, compiled
+from commrl.core.errors import say_once
 
 # The varying sizes while tracing. They are primes, so as not to be taken for a width.
 _TRACED = {"steps": 211, "rows": 419}

@@ -10,6 +10,7 @@ ACTION_MASK = (AGENTS, "action_mask")  # [*B, N, A], True where legal
 ALIVE = (AGENTS, "alive")  # [*B, N, 1]
 IS_INIT = (AGENTS, "is_init")  # [*B, N, 1], True as an episode or this agent's life starts
 AGENT_TERMINATED = (AGENTS, "terminated")  # [*B, N, 1], True as this agent's life ends
+AGENT_TRUNCATED = (AGENTS, "truncated")  # optional: its own time limit stops it, as others go on
 TEAM = (AGENTS, "team")  # [*B, N]
 REWARD = (AGENTS, "reward")  # [*B, N, 1], under "next"
 POSITION = (AGENTS, "position")  # [*B, N, 2], on request, for a channel with a range
@@ -23,6 +24,8 @@ TRUNCATED = "truncated"
 
 # Written by the collector.
 VALID = "valid"  # [*B, 1], True on a real step of a running episode
+FIGURES = "figures"  # optional group of [*B, 1]: what an outside task reported, or NaN
+REWARD_SIZE = "reward_size"  # optional [*B, 1]: what the rewards have been divided by
 
 # Written by parts.
 EMBEDDING = (AGENTS, "embedding")  # [*B, N, W]

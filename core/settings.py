@@ -9,6 +9,7 @@ from keyword import iskeyword
 from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
+from commrl.core import reading
 from commrl.core.errors import InputError, unknown_name
 
 MAX_OPTIONS = 256
@@ -23,6 +24,10 @@ _KINDS = {
 }
 
 
+class Flag(str):
+    """A value as typed on a command line, where text has no quotes to tell it from a number."""
+
+
 def setting(default: Any, help: str, low: float = -math.inf, high: float = math.inf) -> Any:
     """Declare a dataclass field with its help text and its inclusive range."""
     return dataclasses.field(default=default, metadata={"help": help, "range": (low, high)})
@@ -35,8 +40,13 @@ class Settings:
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             if field.metadata:
-                value = _checked(field, _hint(self, field), getattr(self, field.name))
+                value = _checked(field, _hint(self, field), getattr(self, field.name), field.name)
                 object.__setattr__(self, field.name, value)
+
+    def __getattribute__(self, name: str) -> Any:
+        value = object.__getattribute__(self, name)
+        reading.note(self, value if name == "__dict__" else (name,))
+        return value
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -45,6 +55,12 @@ class OpenSettings(Settings):
 
 
 S = TypeVar("S", bound=Settings)
+
+
+@reading.unrecorded()
+def as_record(settings: Settings) -> dict[str, Any]:
+    """Nested dictionaries, to be stored or shown."""
+    return dataclasses.asdict(settings)
 
 
 def walk(settings: Settings, prefix: str = "") -> Iterator[tuple[str, Any, str]]:
@@ -63,20 +79,28 @@ def walk(settings: Settings, prefix: str = "") -> Iterator[tuple[str, Any, str]]
 
 
 def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Turn `{"gate": {"rate": 1}}` into `{"gate.rate": 1}`; hyphens count as underscores."""
+    """Turn `{"gate": {"rate": 1}}` into `{"gate.rate": 1}`; hyphens count as underscores.
+
+    A table below that is a value, such as one for a task's own `config`, and stays as it is.
+    """
     flat = {}
     for name, value in nested.items():
         name = prefix + name.replace("-", "_")
-        flat.update(flatten(value, f"{name}.") if isinstance(value, Mapping) else {name: value})
+        section = isinstance(value, Mapping) and "." not in name
+        flat.update(flatten(value, f"{name}.") if section else {name: value})
     return flat
 
 
+@reading.unrecorded()
 def override(settings: S, changes: Mapping[str, Any], prefix: str = "") -> S:
     """Copy `settings` with `changes`, given by dotted name. Text is read as the field's type."""
+    if isinstance(settings, OpenSettings):
+        changes = _gathered(settings, changes, prefix)
+    open_sections = tuple(f"{k}." for k, v in vars(settings).items() if isinstance(v, OpenSettings))
     settings = _opened(settings, changes, prefix)
     known = [name for name, _, _ in walk(settings, prefix)]
     for name in changes:
-        if name not in known:
+        if name not in known and not name.startswith(open_sections):
             same_field = [k for k in known if k.endswith("." + name.rpartition(".")[2])]
             if same_field:
                 meant = " or ".join(map(repr, same_field))
@@ -90,24 +114,44 @@ def override(settings: S, changes: Mapping[str, Any], prefix: str = "") -> S:
             updates[field.name] = override(value, inner, f"{name}.")
         elif name in changes:
             hint = _hint(settings, field)
-            updates[field.name] = _checked(field, hint, changes[name], prefix)
+            updates[field.name] = _checked(field, hint, changes[name], name)
     return dataclasses.replace(settings, **updates)
 
 
+def checked_as(settings: Settings, field: str, given: Any, name: str) -> Any:
+    """`given` as that field would take it, called `name` in any error."""
+    found = settings.__dataclass_fields__[field]
+    return _checked(found, _hint(settings, found), given, name)
+
+
+def _gathered(settings: Settings, changes: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    """`env.config.lanes` is an entry in the table `env.config`."""
+    gathered: dict[str, Any] = {}
+    for name in sorted(changes, key=lambda name: name.count(".")):
+        option, *path = name.removeprefix(prefix).split(".")
+        table = gathered.get(prefix + option, getattr(settings, option, None))
+        gathered[prefix + option] = _with_entry(table, path, changes[name])
+    return gathered
+
+
+def _with_entry(table: Any, path: list[str], value: Any) -> Any:
+    if not path:
+        return read_flag(value) if isinstance(value, Flag) else value
+    table = table if isinstance(table, Mapping) else {}
+    return {**table, path[0]: _with_entry(table.get(path[0]), path[1:], value)}
+
+
 def _opened(settings: Any, names: Iterable[str], prefix: str) -> Any:
-    values = {field.name: getattr(settings, field.name) for field in dataclasses.fields(settings)}
-    if isinstance(settings, OpenSettings):
-        asked = {name.removeprefix(prefix) for name in names if name.startswith(prefix)}
-        new = sorted(n for n in asked - set(values) if n.isidentifier() and not iskeyword(n))
-        if len(values) + len(new) > MAX_OPTIONS:
-            raise InputError(
-                f"{prefix[:-1] or 'a task'} takes at most {MAX_OPTIONS} options, not {len(new):,}"
-            )
-        base: type = type(settings)
-        return _extended(base, tuple(new))(**values) if new else settings
-    sections = {name: value for name, value in values.items() if isinstance(value, OpenSettings)}
-    opened = {name: _opened(value, names, f"{prefix}{name}.") for name, value in sections.items()}
-    return dataclasses.replace(settings, **opened) if opened else settings
+    if not isinstance(settings, OpenSettings):
+        return settings
+    values, asked = vars(settings), {name.removeprefix(prefix) for name in names}
+    new = sorted(n for n in asked - set(values) if n.isidentifier() and not iskeyword(n))
+    if len(values) + len(new) > MAX_OPTIONS:
+        raise InputError(
+            f"{prefix[:-1] or 'a task'} takes at most {MAX_OPTIONS} options, not {len(new):,}"
+        )
+    base: type = type(settings)
+    return _extended(base, tuple(new))(**values) if new else settings
 
 
 @functools.cache
@@ -126,10 +170,10 @@ def _choices(hint: Any) -> tuple[str, ...]:
     return get_args(hint) if get_origin(hint) is Literal else ()
 
 
-def _checked(field: dataclasses.Field, hint: Any, given: Any, prefix: str = "") -> Any:
-    name = prefix + field.name
+def _checked(field: dataclasses.Field, hint: Any, given: Any, name: str) -> Any:
     if hint is Any:
-        return _read_any(given) if isinstance(given, str) else given
+        return given
+    given = str(given) if isinstance(given, Flag) else given
     if choices := _choices(hint):
         if given not in choices:
             raise unknown_name(name, str(given), choices)
@@ -151,11 +195,12 @@ def _checked(field: dataclasses.Field, hint: Any, given: Any, prefix: str = "") 
     return value
 
 
-def _read_any(text: str) -> Any:
+def read_flag(text: str) -> Any:
+    """JSON, a keyword or a number such as .5; anything else, such as 007, is text."""
     try:
         return json.loads(text)
     except ValueError:
-        return _read(text)
+        return str(text) if text.replace("_", "").isdecimal() else _read(str(text))
 
 
 def _read(text: str) -> Any:

@@ -10,7 +10,7 @@ from commrl.core.settings import Settings, override
 from commrl.envs.combat import battle
 from commrl.envs.combat.task import Combat
 from commrl.envs.outside import building, finding
-from commrl.envs.outside.base import OutsideOptions
+from commrl.envs.outside.options import OutsideOptions
 from commrl.envs.task_env import TaskEnv
 from commrl.envs.tasks import predator_prey, traffic_junction
 from commrl.envs.tasks.base import Task
@@ -63,9 +63,11 @@ def make(
     chosen = override(default_options(name), options)
     if not isinstance(num_envs, int) or not 1 <= num_envs <= MAX_ENVS:
         raise InputError(f"num_envs must be a whole number in [1, {MAX_ENVS}], got {num_envs!r}")
-    task: Task
-    if isinstance(chosen, OutsideOptions):
-        task = building.build(name, chosen, find_device(device))
-    else:
-        task = TASKS[name][0](chosen, find_device(device))
+    task = build_task(name, chosen, device)
     return TaskEnv(task, num_envs, seed, compact=compact, positions=positions)
+
+
+def build_task(name: str, options: Settings, device: str | torch.device) -> Task:
+    if isinstance(options, OutsideOptions):
+        return building.build(name, options, find_device(device))
+    return TASKS[name][0](options, find_device(device))

@@ -71,7 +71,7 @@ class TaskEnv(EnvBase):
         else:
             # Another device's generator cannot be continued, but its state makes a fresh seed.
             self._set_seed(zlib.crc32(state["generator"].numpy()))
-        self.world = {name: value.to(self.device) for name, value in state["world"].items()}
+        self.world = self.world | {name: x.to(self.device) for name, x in state["world"].items()}
 
     def _set_seed(self, seed: int | None) -> None:
         if seed is not None:
@@ -193,6 +193,8 @@ class TaskEnv(EnvBase):
         }
         if self._positions:
             flat[keys.POSITION] = task.positions(world)
+        if "stopped" in world:
+            flat[keys.AGENT_TRUNCATED] = world["stopped"].unsqueeze(-1).clone()
         if task.drops:
             flat[keys.DROPPED] = world["dropped"].unsqueeze(-1).clone()
         for name in task.stats:

@@ -3,15 +3,16 @@
 import json
 import os
 import platform
+import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from importlib.metadata import version
 from pathlib import Path
 from typing import IO, Any
 
 from filelock import FileLock, Timeout
 
-from commrl.core.errors import InputError
+from commrl.core.errors import InputError, say_once
 
 _LOCK, _PARTIAL = ".lock", ".partial"
 
@@ -26,13 +27,21 @@ class Folder:
 
     path: Path
     marker: Path
+    unfinished: tuple[str, ...] = ()  # entries that the same command can go on from
 
     def is_free(self) -> bool:
         """True unless the path holds anything but what a command killed at its start leaves."""
         if not self.path.is_dir():
             return not self.path.exists()
-        leftovers = {_LOCK, self.marker.name + _PARTIAL}
+        leftovers = {_LOCK, self.marker.name + _PARTIAL, *self.unfinished}
         return all(entry.name in leftovers for entry in self.path.iterdir())
+
+    def clear(self, keep_empty: bool) -> None:
+        """Undo a command that found the folder free, and so wrote all that is in it."""
+        for entry in list(self.path.iterdir()) if self.path.is_dir() else ():
+            shutil.rmtree(entry) if entry.is_dir() and not entry.is_symlink() else entry.unlink()
+        if not keep_empty and self.path.is_dir():
+            self.path.rmdir()
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -60,8 +69,20 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def write_json(path: Path, record: Mapping[str, Any]) -> None:
-    with replacing(path) as file:
-        file.write(json.dumps(record, indent=2).encode() + b"\n")
+    write_together({path: as_json(record)})
+
+
+def as_json(record: Mapping[str, Any]) -> bytes:
+    return json.dumps(record, indent=2).encode() + b"\n"
+
+
+def write_together(contents: Mapping[Path, bytes]) -> None:
+    """Replace no file until all are on the disk, and then each in order."""
+    with ExitStack() as stack:
+        for path, content in reversed(list(contents.items())):
+            file = stack.enter_context(replacing(path))
+            file.write(content)
+            file.flush()
 
 
 @contextmanager
@@ -74,5 +95,21 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
+    except OSError as error:
+        if error.filename in (None, str(partial)):  # a full disk names no file
+            raise type(error)(error.errno, error.strerror or str(error), str(path)) from None
+        raise
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def unless_held_open() -> Iterator[None]:
+    """Windows cannot replace a file that a spreadsheet has open. That must not end a run."""
+    try:
+        yield
+    except PermissionError as error:
+        say_once(
+            f"{error.filename} cannot be replaced, perhaps because another program has it open. "
+            "It is tried again each time, and by `commrl resume` once the run has finished."
+        )

@@ -1,26 +1,25 @@
 """Training, resuming, loading and scoring a run, as functions."""
 
-from collections.abc import Mapping
-from contextlib import closing
+from collections.abc import Collection, Mapping
+from contextlib import ExitStack, closing
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-from commrl.components.liars import LearnedLiar
 from commrl.core.devices import require_room, using_threads
 from commrl.core.errors import InputError
+from commrl.core.reading import Reads, UnreadError
 from commrl.core.settings import flatten, override
 from commrl.envs import TaskEnv
 from commrl.envs.outside.finding import runs_users_code
 from commrl.pipelines import run as services
-from commrl.pipelines.config import Config, link_sections, resolve
+from commrl.pipelines.config import Config, given_names, link_sections, resolve
 from commrl.pipelines.policy import Policy
-from commrl.pipelines.policy.link import connect
-from commrl.pipelines.run import Run, RunFolder, seeding
+from commrl.pipelines.run import Run, RunFolder
 from commrl.pipelines.run.checkpoints import fitting
 from commrl.pipelines.run.evaluation import BATCH
 from commrl.pipelines.run.history import Clocks
-from commrl.pipelines.run.restoring import restore
+from commrl.pipelines.run.restoring import assemble, restore, unread_in_evaluation
 from commrl.pipelines.run.room import held_values
 from commrl.recipes.catalog import Recipe, find_recipe
 
@@ -42,15 +41,21 @@ def train(
     """Train a new run and return its summary, with its `folder`.
 
     `settings` are as in `resolve`: `train("immac", "beacon", {"gate.rate": 0.1, "seed": 3})`.
-    After `seconds`, it saves the run and raises `Interrupted`.
+    One that the run never reads is refused. After `seconds`, it saves and raises `Interrupted`.
     """
     config = resolve(method, task, *settings)
+    found = find_recipe(config, recipe)
+    folder = RunFolder(out) if out is not None else _unused_folder(config)
+    options: dict[str, Any] = {"quiet": quiet, "started": started, "seconds": seconds}
+    return start(config, found, folder, given=found.to_check(given_names(*settings)), **options)
+
+
+def start(config: Config, recipe: Recipe, folder: RunFolder, **options: Any) -> dict[str, Any]:
+    """`train`, for settings that are already resolved. `options` are those of `Run`."""
     if config.liars.frozen_team:
         raise InputError("liars.frozen_team needs a trained team; use `commrl attack DIR`")
     config = override(config, {"train.schedule_frames": config.schedule_frames})
-    folder = RunFolder(out) if out is not None else _unused_folder(config)
-    options = {"quiet": quiet, "started": started, "seconds": seconds}
-    return _run(config, find_recipe(config, recipe), folder, **options)
+    return _run(config, recipe, folder, **options)
 
 
 def resume(
@@ -64,6 +69,7 @@ def resume(
     quiet: bool = False,
     started: Clocks | None = None,
     seconds: float | None = None,
+    group: str | None = None,
 ) -> dict[str, Any]:
     """Finish a run, or extend its budget to `frames`; its schedules keep their length."""
     stored = RunFolder(folder)
@@ -74,7 +80,8 @@ def resume(
             done = int(stored.read_checkpoint(["history"])["history"]["frames"])
         if config.frames <= done and config.frames != stored.read_config()[0].frames:
             raise InputError(f"{stored.path} has already run {done:,} frames; ask for more")
-    return _run(config, found, stored, resume=True, quiet=quiet, started=started, seconds=seconds)
+    options = {"quiet": quiet, "started": started, "seconds": seconds, "group": group}
+    return _run(config, found, stored, resume=True, **options)
 
 
 def load(
@@ -90,25 +97,30 @@ def load(
     """
     stored = RunFolder(folder)
     config, found = open_run(stored, recipe, task, {"device": device}, *settings)
-    return restored(stored, config, found)[0], config
+    policy, config, env = restored(stored, config, found, given_names(*settings))
+    env.close()
+    return policy, config
 
 
 def restored(
-    folder: RunFolder, config: Config, recipe: Recipe, *, packets: bool = False
-) -> tuple[Policy, TaskEnv]:
-    """The folder's team under `config`, and one copy of its task."""
-    env = seeding.make_env(config, 1)
-    with seeding.borrowed_generators():
-        seeding.seed_globally(config.seed)  # for the weights of parts that the link adds
-        policy = connect(recipe.parts(config, env), config, env, packets=packets)
-    episode = 12 * env.n_agents * held_values(policy, env)  # three copies, as float32
-    require_room("eval.episodes", min(config.eval.episodes, BATCH), episode, env.device)
-    if any(isinstance(module, LearnedLiar) for module in restore(policy, config, folder)):
-        raise InputError(
-            f"{folder.path} holds no such learned liar. Train one with `commrl attack`, or choose "
-            "another --liars.kind."
-        )
-    return policy, env
+    folder: RunFolder, config: Config, recipe: Recipe, given: Collection[str] = ()
+) -> tuple[Policy, Config, TaskEnv]:
+    """The folder's team under `config`, that config with its mode chosen, and a copy of its task.
+
+    Any of the settings `given` that the team's evaluation never reads is refused.
+    """
+    with using_threads(config.threads), ExitStack() as on_failure:
+        with Reads(config, given) as reads:
+            policy, env = assemble(config, recipe.parts)
+        on_failure.callback(env.close)
+        reads.keep_only(policy)
+        episode = 12 * env.n_agents * held_values(policy, env)  # three copies, as float32
+        require_room("eval.episodes", min(config.eval.episodes, BATCH), episode, env.device)
+        if unread := unread_in_evaluation(reads, policy, config, env):
+            raise UnreadError(unread, f"evaluating this {config.method} run")
+        config = restore(policy, config, env, folder, recipe.parts)
+        on_failure.pop_all()
+    return policy, config, env
 
 
 def changed(config: Config, *settings: Mapping[str, Any]) -> Config:
@@ -117,8 +129,6 @@ def changed(config: Config, *settings: Mapping[str, Any]) -> Config:
     config = override(config, changes)
     if fixed := [name for name in changes if name.partition(".")[0] not in CHANGEABLE]:
         raise InputError(f"{fixed[0]} is fixed by training; {', '.join(CHANGEABLE)} can change")
-    if "liars.kind" in changes and "liars.count" not in changes and not config.liars.count:
-        raise InputError("liars.kind needs a liars.count above 0")
     return config
 
 
@@ -130,15 +140,36 @@ def evaluate(
     device: str = "cpu",
     recipe: File | None = None,
     task: str | None = None,
-) -> dict[str, float]:
+) -> dict[str, Any]:
     """Score a run's last checkpoint; by default on the episodes of its own last evaluation."""
     stored = RunFolder(folder)
     config, found = open_run(stored, recipe, task, {"device": device}, *settings)
+    return scores(stored, config, found, given_names(*settings), episodes, seed)
+
+
+def scores(
+    folder: RunFolder,
+    config: Config,
+    recipe: Recipe,
+    given: Collection[str] = (),
+    episodes: int | None = None,
+    seed: int | None = None,
+) -> dict[str, Any]:
+    """`evaluate`, for a run that is already open."""
     asked = override(config, _given({"eval.episodes": episodes, "seed": seed}))
-    policy, env = restored(stored, config, found)
+    policy, config, env = restored(folder, config, recipe, given)
     with using_threads(config.threads), closing(env):
-        scores = services.evaluate(policy, config, asked.eval.episodes, asked.seed, env=env)
-    return scores | {"episodes": asked.eval.episodes}
+        means = services.evaluate(policy, config, asked.eval.episodes, asked.seed, env=env)
+    return means | {"episodes": asked.eval.episodes}
+
+
+def unread_when_scored(config: Config, recipe: Recipe, given: Collection[str]) -> set[str]:
+    """Which of `given` an evaluation would not read. It fails as that would, if it cannot start."""
+    with Reads(config, given) as reads:
+        policy, env = assemble(config, recipe.parts)
+    reads.keep_only(policy)
+    with closing(env):
+        return unread_in_evaluation(reads, policy, config, env)
 
 
 def _run(config: Config, recipe: Recipe, folder: RunFolder, **options: Any) -> dict[str, Any]:

@@ -1,8 +1,9 @@
 """Which recipe serves which name, and how a user's own file takes its place."""
 
+import ast
 import pkgutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from importlib.machinery import SourceFileLoader
 from importlib.util import module_from_spec, spec_from_loader
@@ -32,6 +33,7 @@ LEARNERS: dict[str, Callable[[Run], None]] = {
     "vdn": vdn.train,
     "reinforce": reinforce.train,
     "mappo": mappo.train,
+    "ippo": mappo.train,
 }
 _neighbours: dict[str, Path] = {}  # a module's name, and the recipes' folder that last held one
 
@@ -44,6 +46,26 @@ class Recipe:
     train: Callable[[Run], None]
     file: str | None = None
 
+    def to_check(self, given: Collection[str]) -> set[str]:
+        """Without the settings that the file names outside `parts`, which it may read later."""
+        if self.file is None:
+            return set(given)
+        body = ast.parse(Path(self.file).read_bytes()).body
+        later = [
+            node for top in body if getattr(top, "name", "") != "parts" for node in ast.walk(top)
+        ]
+        return set(given) - set(map(_setting_named, later))
+
+
+def _setting_named(node: ast.AST) -> str:
+    """`own.rate`, for `config.own.rate` or `getattr(config.own, "rate", 1)`."""
+    match node:
+        case ast.Attribute(ast.Attribute(_, section) | ast.Name(section), name):
+            return f"{section}.{name}"
+        case ast.Call(ast.Name("getattr"), [ast.Attribute(_, section), ast.Constant(text), *_]):
+            return f"{section}.{text!s}"
+    return ""
+
 
 def find_recipe(config: Config, file: str | Path | None = None) -> Recipe:
     """The built-in recipes for a run, with `parts`, `train` or both taken from the user's file."""
@@ -55,12 +77,12 @@ def find_recipe(config: Config, file: str | Path | None = None) -> Recipe:
         parts, train = getattr(module, "parts", parts), getattr(module, "train", train)
     return Recipe(
         parts,
-        _stand_still if config.liars.frozen_team else train,
+        stand_still if config.liars.frozen_team else train,
         None if file is None else str(file),
     )
 
 
-def _stand_still(run: Run) -> None:
+def stand_still(run: Run) -> None:
     """A frozen team's learner. The run itself trains the liars."""
     for _ in run.collections(EpisodeCollector(run.env, run.policy)):
         pass

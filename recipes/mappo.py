@@ -1,6 +1,6 @@
-"""MAPPO: a few passes of clipped updates over each batch of fresh episodes.
+"""MAPPO and IPPO: a few passes of clipped updates over each batch of fresh episodes.
 
-python recipes/mappo.py [METHOD TASK] [--pg.critic central ...]
+python recipes/mappo.py [METHOD TASK] [--learner ippo ...]
 """
 
 from commrl.pipelines.learning import EpisodeCollector, MAPPOLoss, Updater, critic_for, minibatches

@@ -6,11 +6,13 @@ from typing import Any
 
 from commrl.core.errors import InputError
 from commrl.core.settings import override
+from commrl.pipelines.config import given_names
 from commrl.pipelines.export.writing import deployed, write_export
 from commrl.pipelines.files import replacing
 from commrl.pipelines.render.drawing import write_gif
 from commrl.pipelines.render.recording import record
 from commrl.pipelines.run.folder import RunFolder
+from commrl.pipelines.run.restoring import assemble, fitted_weights
 from commrl.recipes import api
 from commrl.recipes.api import File
 
@@ -51,6 +53,9 @@ def export(
     """
     stored = RunFolder(folder)
     asked, found = api.open_run(stored, recipe, task, {"device": "cpu"}, *settings)
-    config = deployed(asked)
-    policy, env = api.restored(stored, config, found, packets=True)
+    # Codes, thresholds and defences are fitted over the whole link, just as `eval` fits them.
+    team, config, env = api.restored(stored, asked, found, given_names(*settings))
+    env.close()
+    policy, env = assemble(config := deployed(config), found.parts, packets=True)
+    policy.load_state_dict(fitted_weights(policy, team.state_dict())[0])
     return write_export(policy, config, env, Path(out))

@@ -1,26 +1,36 @@
 """Train a whole study: `commrl sweep`, as a function."""
 
 import sys
-from contextlib import ExitStack, closing
+from collections import Counter
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from commrl.core.devices import find_device, using_threads
 from commrl.core.errors import InputError
-from commrl.core.settings import override
+from commrl.core.reading import UnreadError
+from commrl.core.settings import as_record, override
 from commrl.pipelines.config import Config, resolve
+from commrl.pipelines.config.resolve import option_of
 from commrl.pipelines.files import read_json, write_json
-from commrl.pipelines.policy.link import connect
-from commrl.pipelines.run import Run, RunFolder, seeding
+from commrl.pipelines.run import RunFolder
+from commrl.pipelines.run.folder import config_from, stored_settings
+from commrl.pipelines.run.rehearsal import unread_in_training
 from commrl.pipelines.study.cluster import RayPool
-from commrl.pipelines.study.folder import STRESS, UNSTRESSED, StudyFolder, stress_name
+from commrl.pipelines.study.folder import (
+    STRESS,
+    UNSTRESSED,
+    StudyFolder,
+    current_stress,
+    stress_name,
+)
 from commrl.pipelines.study.local import LocalPool, default_workers, devices_for
-from commrl.pipelines.study.plan import DEFAULT_STRESS, Job, Study, read_study
+from commrl.pipelines.study.plan import Job, Study, read_study
 from commrl.pipelines.study.pool import Pool
 from commrl.pipelines.study.schedule import run_all
 from commrl.recipes import api
-from commrl.recipes.catalog import Recipe, find_recipe
+from commrl.recipes.catalog import find_recipe
 
 STRESS_EPISODES = 512
 MAX_WORKERS = 4096
@@ -42,13 +52,22 @@ def sweep(
     """
     if workers is not None and not 1 <= workers <= MAX_WORKERS:
         raise InputError(f"workers must be from 1 to {MAX_WORKERS}, got {workers}")
-    study, folder = read_study(Path(file), size), StudyFolder(Path(out).resolve())
+    folder = StudyFolder(Path(out).resolve())
     if folder.manifest.exists():
         folder.read_manifest()
     elif not folder.is_free():
         raise InputError(f"{out} is in use and holds no study; choose another --out")
-    checked = [_checked(job, study, folder) for job in study.variants]
-    configs, jobs = [x for x, _ in checked], replace(study, variants=[j for _, j in checked]).jobs()
+    if (home := str(Path(file).resolve().parent)) not in sys.path:
+        sys.path.append(home)
+
+    def unread(config: Config, file: Path | None, names: set[str]) -> set[str]:
+        """This builds all that the run will, so that nothing starts unless all can."""
+        recipe, run = find_recipe(config, file), RunFolder(folder.path / "unused")
+        return unread_in_training(config, recipe.parts, recipe.train, run, recipe.to_check(names))
+
+    study = read_study(Path(file), size, unread, folder.path)
+    configs = [_config_of(job, folder) for job in study.variants]
+    jobs = replace(study, variants=_with_possible_stress(study, configs)).jobs()
     if device is None and len(named := {config.device for config in configs}) > 1:
         raise InputError(f"a study trains on one kind of device, not {' and '.join(sorted(named))}")
     device, threads = device or configs[0].device, max(config.threads for config in configs)
@@ -75,20 +94,28 @@ def sweep(
 def work(job: Job, folder: Path, device: str, seconds: float | None) -> None:
     """Start or continue a job's run, then measure it under stress."""
     run = RunFolder(folder)
-    options: dict[str, Any] = {"recipe": job.recipe, "quiet": True, "seconds": seconds}
+    options: dict[str, Any] = {"quiet": True, "seconds": seconds}
+    options["group"] = f"{job.label} on {job.arena}"
     if not run.config.exists():
-        settings = job.settings | {"seed": job.seed, "device": device}
-        api.train(job.method, job.task, settings, out=folder, **options)
+        config = (
+            config_from(job.record) if job.record else resolve(job.method, job.task, job.settings)
+        )
+        config = override(config, {"seed": job.seed, "device": device})
+        api.start(config, find_recipe(config, job.recipe), run, **options)
     elif not read_json(run.summary).get("finished"):
-        api.resume(folder, device=device, task=job.task, **options)
-    config, scores = run.read_config()[0], read_json(folder / STRESS)
-    episodes = min(STRESS_EPISODES, config.eval.episodes)
+        api.resume(folder, device=device, task=job.task, recipe=job.recipe, **options)
+    config, recipe = api.open_run(run, job.recipe, job.task, {"device": device})
+    scores, episodes = _measured(run), min(STRESS_EPISODES, config.eval.episodes)
     for name, change in _stresses(job, config).items():
         if name not in scores:
-            scores[name] = api.evaluate(
-                folder, change, episodes=episodes, device=device, recipe=job.recipe, task=job.task
-            )
+            scores[name] = api.scores(run, api.changed(config, change), recipe, episodes=episodes)
+            scores[name]["frames"] = read_json(run.summary)["frames"]
     write_json(folder / STRESS, scores)
+
+
+def _measured(run: RunFolder) -> dict[str, Any]:
+    settings = stored_settings(read_json(run.config))
+    return current_stress(run.path, read_json(run.summary)["frames"], settings)
 
 
 def _stresses(job: Job, config: Config) -> dict[str, dict[str, Any]]:
@@ -100,42 +127,49 @@ def _stresses(job: Job, config: Config) -> dict[str, dict[str, Any]]:
 
 
 def _is_done(job: Job, folder: Path) -> bool:
+    run = RunFolder(folder)
     try:
-        summary, measured = read_json(RunFolder(folder).summary), read_json(folder / STRESS)
-    except InputError:  # its worker will report it
+        if not read_json(run.summary).get("finished"):
+            return False
+        measured = _measured(run)
+    except (InputError, KeyError):  # its worker will report it
         return False
-    return bool(summary.get("finished")) and all(stress_name(*s) in measured for s in job.stress)
+    return all(stress_name(*stress) in measured for stress in job.stress)
 
 
-def _checked(job: Job, study: Study, folder: StudyFolder) -> tuple[Config, Job]:
-    """Build all that a job will, without training, so that nothing starts unless all can.
+def _config_of(job: Job, folder: StudyFolder) -> Config:
+    """The settings that most of its seeds already have, so that a changed default mixes nothing."""
+    fresh, stored = resolve(job.method, job.task, job.settings), []
+    placed = {"seed": fresh.seed, "device": fresh.device, "threads": fresh.threads}
+    for path in sorted((folder.path / job.group).glob("seed-*/config.json")):
+        with suppress(InputError):  # its worker will report it
+            stored.append(override(RunFolder(path.parent).read_config()[0], placed))
+    # Where one was extended by hand, the rest keep the study's budget.
+    votes = Counter(map(repr, stored))
+    return min(stored, key=lambda config: (-votes[repr(config)], config.frames), default=fresh)
 
-    It comes back without any default stress that it cannot take, such as a liar among teams.
-    """
-    if str(study.home) not in sys.path:
-        sys.path.append(str(study.home))
-    where, possible = f"{job.label} on {job.arena}", []
-    with using_threads(1), seeding.borrowed_generators():
-        try:
-            config = resolve(job.method, job.task, job.settings)
-            on_cpu, recipe = override(config, {"device": "cpu"}), find_recipe(config, job.recipe)
-            Run(on_cpu, recipe.parts, RunFolder(folder.path / job.folder), resume=True)
-        except InputError as error:
-            raise InputError(f"{where}: {error}") from None
-        changes = _stresses(job, config)
+
+def _with_possible_stress(study: Study, configs: list[Config]) -> list[Job]:
+    """Each job without any default stress that it cannot take, such as a liar among teams."""
+    jobs, idle = [], {option_of(name) for name, _ in study.variants[0].stress}
+    idle = set() if study.default_stress else idle
+    for job, config in zip(study.variants, configs, strict=True):
+        on_cpu, recipe = override(config, {"device": "cpu"}), find_recipe(config, job.recipe)
+        changes, possible = _stresses(job, config), []
         for stress in job.stress:
             try:
-                _build_stressed(on_cpu, recipe, changes[name := stress_name(*stress)])
+                stressed = api.changed(on_cpu, changes[name := stress_name(*stress)])
+                if stressed.liars.learn and stressed.liars != config.liars:
+                    raise InputError("it cannot add a learned liar; `commrl attack` trains one")
+                asked = idle & {option_of(stress[0])}
+                with using_threads(1):
+                    idle -= asked - api.unread_when_scored(stressed, recipe, asked)
                 possible.append(stress)
             except InputError as error:
-                if job.stress != DEFAULT_STRESS:
-                    raise InputError(f"{where}, under the [stress] {name}: {error}") from None
-    return config, replace(job, stress=tuple(possible))
-
-
-def _build_stressed(config: Config, recipe: Recipe, change: dict[str, Any]) -> None:
-    stressed = api.changed(config, change)
-    if stressed.liars.learn and stressed.liars != config.liars:
-        raise InputError("it cannot add a learned liar; `commrl attack` trains one")
-    task = seeding.make_env(stressed, 1)
-    connect(recipe.parts(stressed, task), stressed, task)
+                if not study.default_stress:
+                    where = f"{job.label} on {job.arena}, under the [stress] {name}"
+                    raise InputError(f"{where}: {error}") from None
+        jobs.append(replace(job, stress=tuple(possible), record=as_record(config)))
+    if idle:
+        raise UnreadError(idle, "the study's [stress]")
+    return jobs

@@ -15,6 +15,7 @@ from commrl.pipelines.learning import (
 from commrl.pipelines.learning.collector import play
 from commrl.pipelines.policy.link import connect
 from commrl.pipelines.run import RunFolder, seeding
+from commrl.recipes import api
 from commrl.recipes.catalog import METHODS
 
 PAIRS = names.PAIRS
@@ -31,6 +32,17 @@ SMALL = {
 }
 
 
+def small(method, task, *settings):
+    """`SMALL`, without what this run's learner would refuse as unread."""
+    replays = resolve(method, task, *settings).value_based
+    return {name: x for name, x in SMALL.items() if replays or not name.startswith("q.")}
+
+
+def train_small(method, task, *settings, **options):
+    sizes = small(method, task, *settings)
+    return api.train(method, task, sizes, *settings, **{"quiet": True} | options)
+
+
 def quick_options(task):
     """Compiling a battle takes far longer than the few steps of a test."""
     return {"compile": False} if task.startswith("combat/") else {}
@@ -45,8 +57,8 @@ def build(method, task, *settings):
 def collected(method, task, *settings):
     """A config, env and policy whose gate is calibrated, and a batch that it then played."""
     config, env, policy = build(method, task, *settings)
-    if config.learner == "mappo":  # as its loss would ask
-        policy.keep(keys.LOG_PROB, keys.VALUE, keys.HIDDEN)
+    if config.learner in ("mappo", "ippo"):  # as its loss would ask
+        policy.keep(keys.LOG_PROB, keys.VALUE, policy.graph.critics_memory)
     policy.adapt(play(env, policy, explore=True))
     return config, env, policy, play(env, policy, explore=True)
 
@@ -55,7 +67,7 @@ def loss_for(config, env, policy):
     torch.manual_seed(1)
     if config.value_based:
         return EpisodeQLoss(policy, ScaledQMixer(env, 8), config.train, config.q)
-    if config.learner == "mappo":
+    if config.learner in ("mappo", "ippo"):
         return MAPPOLoss(policy, config.train, config.pg, 0.2, critic_for(config, env))
     return ReinforceLoss(policy, config.train, config.pg, critic_for(config, env))
 
@@ -94,7 +106,10 @@ def assert_same(a, b, where=""):
         for index, (x, y) in enumerate(zip(a, b, strict=True)):
             assert_same(x, y, f"{where}/{index}")
     else:
-        assert torch.equal(a, b) if isinstance(a, torch.Tensor) else a == b, where
+        if isinstance(a, torch.Tensor):
+            torch.testing.assert_close(a, b, rtol=0, atol=0, equal_nan=True, msg=where)
+        else:
+            assert a == b, where
 
 
 def assert_same_run(first, second):

@@ -6,7 +6,7 @@ import runpy
 import shlex
 
 import pytest
-from support import SMALL, flags
+from support import flags, small
 
 from commrl.pipelines.config import resolve
 from commrl.pipelines.study.plan import read_study
@@ -93,16 +93,18 @@ def pages(root):
     return {page: page.read_text("utf-8") for page in [root / "README.md", *root.glob("docs/*.md")]}
 
 
+def tiny(method, task):
+    return small(method, task) | {"frames": 1}
+
+
 def test_the_readmes_commands_run_at_a_small_size(root, tmp_path, monkeypatch):
     for module in ("vmas", "onnxscript"):
         pytest.importorskip(module)
-    tiny = flags(SMALL | {"frames": 1})
     extra = {
-        "train": tiny,
         "resume": ["--frames", "200"],
         "attack": ["--frames", "1", "--defence.warmup", "1"],
     }
-    settings = "".join(f"{name} = {value}\n" for name, value in (SMALL | {"frames": 1}).items())
+    settings = "".join(f"{name} = {value}\n" for name, value in tiny("gin", "beacon").items())
     study = f'methods = "gin"\ntasks = "beacon"\nseeds = [1]\n[sizes.quick.settings]\n{settings}'
     (tmp_path / "study.toml").write_text(study)
     monkeypatch.setitem(STUDIES, "gin-adversary", tmp_path / "study.toml")
@@ -110,6 +112,7 @@ def test_the_readmes_commands_run_at_a_small_size(root, tmp_path, monkeypatch):
     for command in commands:
         words = shlex.split(command)
         eager = ["--env.compile", "false"] * ("combat/" in command)
+        extra["train"] = flags(tiny(*words[1:3])) if words[0] == "train" else []
         assert main([*words, *extra.get(words[0], []), *eager]) == 0, command
     made = [
         "runs/attack/attack.json",

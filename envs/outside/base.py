@@ -1,50 +1,52 @@
-"""What the adapters share: their options, their checks, and the meaning of an action."""
+"""What the adapters share: their checks, their figures, and the meaning of an action."""
 
 import math
-import re
 from abc import abstractmethod
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 import torch
 from torch import Generator, Tensor
 
+from commrl.core import choices
 from commrl.core.errors import InputError, TaskError
-from commrl.core.settings import OpenSettings, setting
+from commrl.envs.outside import teams
 from commrl.envs.outside.description import Description
-from commrl.envs.outside.finding import Source, blaming
+from commrl.envs.outside.figures import MASK, SCORED
+from commrl.envs.outside.finding import Source
 from commrl.envs.outside.game import blank
+from commrl.envs.outside.observations import MAX_OBSERVATION
+from commrl.envs.outside.options import Adapting
+from commrl.envs.outside.reported import Reported
+from commrl.envs.outside.trying import Trial
+from commrl.envs.outside.understood import understood
 from commrl.envs.tasks.base import MAX_AGENTS, MAX_HORIZON, Task, World
 
 MAX_ACTIONS = 4096
-MAX_OBSERVATION = 65_536
-MAX_TEAMS = 8
-UNLIMITED = 1000  # steps after which a task with no time limit is taken never to end
-_COUNT = re.compile(r"N|(n|num)_(\w*agents|good|adversaries|obstacles|packages|targets|units)")
+CANCELLING_STEPS = 8  # of one collection, from which rewards that cancel are no accident
 
 
-@dataclass(frozen=True, kw_only=True)
-class OutsideOptions(OpenSettings):
-    """Any other option is passed to the environment's own constructor."""
+def require_limits(found: Description) -> Description:
+    sizes = {
+        "agents": (len(found.names), MAX_AGENTS),
+        "actions": (found.actions.size, MAX_ACTIONS),
+        "values in an observation": (found.obs_size, MAX_OBSERVATION),
+    }
+    for name, (size, most) in sizes.items():
+        if size > most:
+            raise InputError(f"the task has {size:,}, over the limit of {most:,} {name}")
+    return found
 
-    horizon: int | None = setting(
-        None, "steps before an episode is truncated; none: its own limit", 1, MAX_HORIZON
-    )
-    teams: Any = setting(None, "each agent's team, as in [0, 0, 1]; none: by their names")
-    discrete: bool = setting(False, "use a VMAS scenario's discrete actions")
-    image_side: int = setting(48, "larger images are shrunk to this many pixels", 10, 256)
-    workers: int | None = setting(None, "processes that step it; none: if it is slow", 0, 1024)
-    timeout: float = setting(300.0, "seconds that one reset or step may take", 0.01, 1e6)
 
-    def source(self, name: str) -> Source:
-        ours = {field.name for field in fields(OutsideOptions)}
-        arguments = {key: value for key, value in asdict(self).items() if key not in ours}
-        # The simulator would build them one by one before we could count them.
-        for key, value in arguments.items():
-            if _COUNT.fullmatch(key) and type(value) in (int, float) and value > MAX_AGENTS:
-                raise InputError(f"env.{key} is {value:,.0f}, over the limit of {MAX_AGENTS:,}")
-        return Source(name, arguments, self.image_side)
+def restrict(legal: Tensor, mask: Tensor, found: Description, slot: int) -> None:
+    """Apply one agent's `mask`, its choices end to end, to `legal` [*B, size]. Empty allows all."""
+    counts = found.actions.spaces[slot].counts
+    if mask.shape[-1] != sum(counts):
+        name = found.names[slot]
+        raise TaskError(f"the {MASK} of {name} has {mask.shape[-1]} entries, not {sum(counts)}")
+    for index, part in enumerate(mask.bool().split(counts, -1)):
+        place = legal[..., index * found.actions.width :][..., : part.shape[-1]]
+        place &= part | ~part.any(-1, keepdim=True)
 
 
 class OutsideTask(Task):
@@ -56,66 +58,77 @@ class OutsideTask(Task):
 
     bounded_state = False
     deaths = births = True
+    limits_origin = "its own limit"
 
-    def __init__(self, source: Source, options: OutsideOptions, device: torch.device) -> None:
-        self.source = source
+    def __init__(self, source: Source, options: Adapting, device: torch.device) -> None:
+        self.source, self._reported = source, Reported()
         self.chosen: Tensor | None = None
         super().__init__(options, device)
 
     @abstractmethod
-    def describe(self) -> Description: ...
+    def describe(self) -> tuple[Description, Trial]: ...
 
     @abstractmethod
-    def restarted(self, count: int, generator: Generator) -> World:
+    def restarted(self, count: int, generator: Generator) -> dict[str, Any]:
         """Reset the chosen environments, and return `game.blank`'s entries for all, or some."""
 
     @abstractmethod
-    def stepped(self, world: World, action: Tensor) -> World:
-        """The same after a step. Continuous actions are in the agents' own units."""
+    def stepped(self, world: World, action: Tensor) -> dict[str, Any]:
+        """The same after a step, with `numbers`. Continuous actions are in the task's units."""
 
     def setup(self) -> None:
-        with blaming(self.source.name, "being made"):
-            self.description = found = self.describe()
-        actions = found.actions
+        found, self._trial = self.describe()
+        self.description, actions, trial = require_limits(found), found.actions, self._trial
         self.n_agents, self.n_actions, self.obs_size = (
             len(found.names),
             actions.size,
             found.obs_size,
         )
-        self.continuous, self.action_parts, self.image = (
-            actions.continuous,
-            actions.parts,
-            found.image,
-        )
-        self.horizon, self.stats = self.options.horizon or found.limit or UNLIMITED, found.stats
-        self.drops, self.limited = found.drops, bool(self.options.horizon or found.limit)
-        sizes = {
-            "agents": (self.n_agents, MAX_AGENTS),
-            "actions": (self.n_actions, MAX_ACTIONS),
-            "values in an observation": (self.obs_size, MAX_OBSERVATION),
-            "steps; set --env.horizon": (self.horizon, MAX_HORIZON),
-        }
-        for name, (size, most) in sizes.items():
-            if size > most:
-                raise InputError(f"the task has {size:,}, over the limit of {most:,} {name}")
+        self.continuous, self.action_parts = actions.continuous, actions.parts
+        self.image, self.stats, self.drops = found.image, found.stats, found.drops
+        if self.image:
+            _ = self.options.image_side  # which only then has had an effect
+        limit, self.repeatable = self.options.horizon or trial.limit, trial.repeatable
+        if limit and limit > MAX_HORIZON:
+            raise InputError(
+                f"{limit:,} steps is over the limit of {MAX_HORIZON:,}; set --env.horizon"
+            )
+        self.horizon, self.usual_steps = limit or MAX_HORIZON, None if limit else trial.longest
         self._bounds = torch.from_numpy(actions.bounds()).to(self.device)
         limits = [limit for space in actions.spaces for limit in space.low + space.high]
         self.bounded_actions = all(map(math.isfinite, limits))
         self._blank = {k: torch.from_numpy(v).to(self.device) for k, v in blank(found).items()}
+        if (given := self.options.teams) is None:
+            self._teams, self._why = teams.inferred_teams(
+                found, trial.rewards, self.source.format_1
+            )
+        else:
+            self._teams, self._why = teams.given_teams(given, found.names), "as given"
+        self._may_be_rivals = given is None and not (any(self._teams) or self.source.format_1)
 
     def team_of_each_agent(self) -> list[int]:
-        if (given := self.options.teams) is None:
-            return self.description.team_of_each_agent()
-        whole = isinstance(given, list | tuple) and all(type(team) is int for team in given)
-        numbers = set(given) if whole else set()
-        if not (whole and len(given) == self.n_agents and numbers == set(range(len(numbers)))):
-            raise InputError(
-                f"env.teams must be a list that numbers the teams from 0, for the agents "
-                f"{', '.join(self.description.names)}; got {given!r}"
-            )
-        if len(numbers) > MAX_TEAMS:
-            raise InputError(f"env.teams has {len(numbers)} teams, over the limit of {MAX_TEAMS}")
-        return list(given)
+        return self._teams
+
+    def review(self, reward: Tensor, valid: Tensor) -> None:
+        """Random play may never have reached the rewards that show the agents to be rivals."""
+        if self._may_be_rivals:
+            paid = reward[valid].flatten(1).cpu().double().numpy()
+            if cancel := teams.cancel(paid, CANCELLING_STEPS):
+                raise teams.ask_for_teams(self.description.names)
+            self._may_be_rivals = cancel is None
+
+    def understood(self) -> list[str]:
+        horizon = (
+            f"none; episodes end by themselves, in random play within {self.usual_steps} steps"
+        )
+        if not self.usual_steps:
+            whose = "as given" if self.options.horizon else self.limits_origin
+            horizon = f"{self.horizon:,} steps, {whose}"
+        facts = self.description, self._teams, self._why, horizon, self.repeatable
+        return understood(self.source.name, *facts)
+
+    def figures(self) -> World:
+        return self._reported.figures() | {SCORED: self._scored.float()}
 
     def spaces(self) -> list[dict[str, Any]]:
         return list(map(self.description.spaces_of, range(self.n_agents)))
@@ -126,6 +139,13 @@ class OutsideTask(Task):
     def rows(self, count: int) -> Iterable[int]:
         return range(count) if self.chosen is None else self.chosen.nonzero().flatten().tolist()
 
+    def legal_when_idle(self, action: Tensor, legal: Tensor) -> Tensor:
+        """A batched simulator steps its idle environments too, under masks that nobody saw."""
+        if self.chosen is None or self.continuous:
+            return action
+        first = choices.best(legal.float(), self.action_parts)
+        return action.where(self.chosen.view(-1, *[1] * (action.ndim - 1)), first)
+
     def seeds(self, count: int, generator: Generator) -> list[int]:
         return torch.randint(2**31, (count,), generator=generator, device=self.device).tolist()
 
@@ -133,30 +153,39 @@ class OutsideTask(Task):
         # Nothing is reset just to show the specs: that may launch a game.
         world = self._checked({} if previous is None else self.restarted(count, generator), count)
         del world["reward"]
+        world.pop("numbers", None)
+        self._reported.restart(self.chosen)
         nobody = torch.zeros_like(world["alive"])
-        return world | {"born": ~nobody, "left": nobody}
+        return world | {"born": ~nobody, "left": nobody} | self._judged(world["verdict"])
+
+    def _judged(self, verdict: Tensor) -> World:
+        """An episode succeeded if that is the last thing that any agent's info said about it."""
+        self._scored = ~verdict.isnan().all(1) | ("success" in self.description.origins)
+        return {"verdict": verdict, "success": (verdict > 0).any(1)}
 
     def step(self, world: World, action: Tensor, noise: World) -> tuple[World, Tensor]:
         if self.continuous:
             low, high = self._bounds
             scaled = low + (action.clamp(-1, 1) + 1) / 2 * (high - low)
             # An unbounded value is passed as it is, and an agent who chooses takes a legal one.
-            action = scaled.where((high - low).isfinite(), action.clamp(low, high))
+            action = scaled.where((high - low).isfinite(), action).clamp(low, high)
             action = action.where(world["legal"], -torch.inf)
         new = self._checked(self.stepped(world, action), len(action))
-        if not self.limited:
-            running = ~(new["terminated"] | new["truncated"]) & (world["step"] + 1 == UNLIMITED)
+        self._reported.add(new.pop("numbers", {}), self.chosen)
+        if self.usual_steps:
+            running = ~(new["terminated"] | new["truncated"]) & (world["step"] + 1 == MAX_HORIZON)
             if (running if self.chosen is None else running & self.chosen).any():
                 raise TaskError(
-                    f"an episode of {self.source.name} has not ended after {UNLIMITED:,} steps; "
-                    "set --env.horizon to cut episodes short, or to allow longer ones"
+                    f"an episode of {self.source.name} has not ended after {MAX_HORIZON:,} steps; "
+                    "set --env.horizon to cut episodes short"
                 )
         was, now = world["alive"], new["alive"]
-        left = was & (~now | new["terminated"][:, None])
-        reward = new.pop("reward")
-        return new | {"born": now & ~was, "left": left}, reward
+        left = was & (~now | new["terminated"][:, None]) & ~new["stopped"]
+        reward, said = new.pop("reward"), new["verdict"]
+        judged = self._judged(world["verdict"].where(said.isnan(), said))
+        return new | {"born": now & ~was, "left": left} | judged, reward
 
-    def _checked(self, shown: World, count: int) -> World:
+    def _checked(self, shown: dict[str, Any], count: int) -> dict[str, Any]:
         world = {name: x.expand(count, *x.shape) for name, x in self._blank.items()} | shown
         for name in ("observation", "reward", "state"):
             # A sum is far quicker than a test of each value. On a GPU, the loss's check serves.

@@ -3,25 +3,36 @@
 import torch
 
 from commrl.core.extras import require
-from commrl.envs.outside.base import OutsideOptions, OutsideTask
-from commrl.envs.outside.finding import blaming
+from commrl.core.reading import unrecorded
+from commrl.envs.outside.base import OutsideTask
+from commrl.envs.outside.finding import Source, blaming, named_by
+from commrl.envs.outside.games import game_for
+from commrl.envs.outside.options import Adapting, OutsideOptions
 from commrl.envs.outside.serial import SerialTask
 from commrl.envs.outside.torchrl_env import TorchRLTask
 
 
-def build(name: str, options: OutsideOptions, device: torch.device) -> OutsideTask:
-    source = options.source(name)
+def build(name: str, given: OutsideOptions, device: torch.device) -> OutsideTask:
     with blaming(name, "being made"):
-        made = None if name.startswith("vmas/") else source.make(num_envs=1)
-        batched = bool(getattr(made, "batch_size", ())) and hasattr(made, "full_action_spec")
-        scenario = name.startswith("vmas/") or hasattr(made, "make_world")
-        sample = None if batched or scenario else source.game(made)
+        named = Source(name).named()
+        source, options = _routed(name, given, named)
+        made = source.make(num_envs=1)
+        scenario = hasattr(type(made), "make_world")
+        batched = hasattr(type(made), "full_action_spec") and bool(made.batch_size)
+        sample = None if batched or scenario else game_for(source, made)
     if sample:
         return SerialTask(source, options, device, sample)
-    if made is not None and batched:
+    if batched:
         made.close(raise_if_closed=False)
         return TorchRLTask(source, options, device)
     require("vmas", extra="vmas")
     from commrl.envs.outside.scenario import ScenarioTask
 
-    return ScenarioTask(source, options, device)
+    return ScenarioTask(*_routed(name, given, named | named_by(made.make_world)), device)
+
+
+def _routed(name: str, given: OutsideOptions, named: set[str]) -> tuple[Source, Adapting]:
+    options = Adapting(given, named)
+    with unrecorded():
+        image_side = options.image_side
+    return Source(name, options.for_factory(), image_side, options.format_1), options

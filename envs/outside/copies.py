@@ -18,6 +18,8 @@ import psutil
 from commrl.core.errors import CommrlError, TaskError
 from commrl.envs.outside.finding import Source, blaming
 from commrl.envs.outside.game import Game
+from commrl.envs.outside.games import game_for
+from commrl.envs.outside.streams import Streams
 
 CLOSING_SECONDS = 10.0
 # For each copy concerned, the arguments of one call.
@@ -41,7 +43,8 @@ class Copies:
             for row, arguments in calls.items():
                 restart()
                 if row not in self._games:
-                    self._games[row] = self._source.game()
+                    with Streams(*arguments):  # a copy's first call is a reset, with its seed
+                        self._games[row] = game_for(self._source, self._source.make())
                 results[row] = getattr(self._games[row], method)(*arguments)
         return results
 

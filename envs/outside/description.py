@@ -1,15 +1,12 @@
 """The sizes and spaces of an outside environment, and how its agents share one padded axis."""
 
 import math
-import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-
-_RIVAL = re.compile(r"adversar|^eve(_\d+)?$|^red(?![a-z])")  # as mpe2 and MAgent name them
 
 
 @dataclass(frozen=True)
@@ -20,10 +17,24 @@ class ActionSpace:
     low: tuple[float, ...] = ()
     high: tuple[float, ...] = ()
     firsts: tuple[int, ...] = ()  # the number of each choice's first option, if not 0
+    nesting: Any = None  # of a Dict or a Tuple: the same as dictionaries and lists, of shapes
 
     @classmethod
     def between(cls, low: np.ndarray, high: np.ndarray) -> "ActionSpace":
-        return cls(low=tuple(np.ravel(low).tolist()), high=tuple(np.ravel(high).tolist()))
+        """The bounds are rounded inwards to float32, in which actions are computed."""
+        exact = np.array([np.ravel(low), np.ravel(high)], float)
+        with np.errstate(over="ignore"):
+            ends = exact.astype(np.float32)
+        outside = np.array([ends[0] < exact[0], ends[1] > exact[1]]) & np.isfinite(ends)
+        inner = np.where(outside, np.nextafter(ends, ends[::-1]), ends)
+        return cls(low=tuple(inner[0].tolist()), high=tuple(inner[1].tolist()))
+
+    def __str__(self) -> str:
+        if self.low:
+            return f"{len(self.low)} continuous in [{min(self.low):g}, {max(self.high):g}]"
+        if len(self.counts) == 1:
+            return f"one of {self.counts[0]}"
+        return f"{len(self.counts)} choices, of at most {max(self.counts)} options"
 
 
 class Actions:
@@ -56,6 +67,11 @@ class Actions:
             legal[part * self.width :][:count] = allowed
         return legal
 
+    def waiting(self, slot: int) -> np.ndarray:
+        """[size], for an agent whose turn it is not: with no choice, nothing is learned from it."""
+        only_first = [np.arange(count) == 0 for count in self.spaces[slot].counts]
+        return self.legal(slot, only_first) & (not self.continuous)
+
     def choices(self, slot: int, action: np.ndarray) -> list[int]:
         counts = self.spaces[slot].counts
         if not self.continuous:
@@ -73,16 +89,19 @@ class Actions:
 
 @dataclass(frozen=True)
 class Description:
+    kind: str  # as in "a VMAS scenario"
     names: list[str]
     actions: Actions
     obs_size: int
     limit: int | None = None  # the environment's own time limit
     image: tuple[int, int, int] | None = None  # height, width and channels; it comes first
     state_size: int = 0  # 0: all observations stand in for the state
-    teams: list[int] | None = None  # None: by the agents' names
+    teams: list[bool] | None = None  # the sides, if the environment declares them
     stats: tuple[str, ...] = ()
     drops: bool = False  # an episode may be lost through no fault of the agents
     fields: list[list[dict[str, Any]] | None] | None = None  # each agent's, in its observation
+    # Where its masks, state and success have been found so far.
+    origins: dict[str, str] = field(default_factory=dict)
 
     def spaces_of(self, slot: int) -> dict[str, Any]:
         """One agent's, as JSON, which has no infinity."""
@@ -92,12 +111,9 @@ class Description:
             "fields": self.fields and self.fields[slot],
             "offered": self.actions.offered[slot].tolist(),
             "width": self.actions.width,
+            "nesting": space.nesting,
             "firsts": space.firsts or [0] * len(space.counts),
             "bounds": [
                 [x if math.isfinite(x) else None for x in end] for end in (space.low, space.high)
             ],
         }
-
-    def team_of_each_agent(self) -> list[int]:
-        sides = self.teams or [bool(_RIVAL.search(name)) for name in self.names]
-        return [int(side != sides[0]) for side in sides]

@@ -1,24 +1,32 @@
 """From an outside task's name to the environment. Only `Source` imports anything."""
 
+import dis
 import importlib
 import inspect
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
+from functools import cache, partial
 from pathlib import Path
 from traceback import extract_tb
 from typing import Any
 
-from commrl.core.errors import CommrlError, InputError, TaskError
+from commrl.core.errors import CommrlError, InputError, TaskError, unknown_name
 from commrl.core.extras import require
 from commrl.envs.outside import smac
-from commrl.envs.outside.game import Game
 
-_NAME = re.compile(r"(vmas|smac|smacv2)/\w+|pettingzoo/\w+(\.\w+)*|\w+(\.\w+)*:\w+")
-_TRUSTED = re.compile(r"(vmas|smac|smacv2)/\w+|pettingzoo/(mpe2|pettingzoo)(\.[a-z]\w*)+")
+_GYM_ID = r"[\w./-]+"
+_NAME = re.compile(
+    rf"(vmas|smac|smacv2)/\w+|pettingzoo/\w+(\.\w+)*|\w+(\.\w+)*:\w+"
+    rf"|gymnasium/(\w+(\.\w+)*:)?{_GYM_ID}"
+)
+_TRUSTED = re.compile(
+    r"(vmas|smac|smacv2)/\w+|pettingzoo/(mpe2|pettingzoo)(\.[a-z]\w*)+"
+    rf"|gymnasium/((lbforaging|rware|highway_env|mobile_env):)?{_GYM_ID}"
+)
+_OURS = Path(__file__).parent
 
 
 def is_outside(name: str) -> bool:
@@ -30,68 +38,142 @@ def runs_users_code(name: str) -> bool:
     return is_outside(name) and not _TRUSTED.fullmatch(name)
 
 
+def parameters(function: Any) -> Mapping[str, inspect.Parameter]:
+    try:
+        return inspect.signature(function).parameters
+    except (TypeError, ValueError):  # as for one written in C
+        return inspect.signature(lambda *arguments, **options: None).parameters
+
+
+def named_by(function: Any) -> set[str]:
+    """Its parameters, and those of the base classes to which a class passes on the rest."""
+    named: set[str] = set()
+    for each in function.__mro__ if isinstance(function, type) else [function]:
+        own = parameters(each).values()
+        named |= {p.name for p in own if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+        if not takes_any(each):
+            break
+    return named
+
+
+def takes_any(function: Any) -> bool:
+    """Whether it has `**options`, and does anything with them."""
+    rest = next((p.name for p in parameters(function).values() if p.kind is p.VAR_KEYWORD), None)
+    body = inspect.unwrap(function.__init__ if isinstance(function, type) else function)  # type: ignore[misc]
+    code = getattr(body, "__code__", None)
+    if rest is None or code is None or {"locals", "vars"} & set(code.co_names):
+        return rest is not None
+    # From Python 3.13 an instruction may load two names at once.
+    used = (step.argval for step in dis.get_instructions(code))
+    return any(rest in (names if isinstance(names, tuple) else [names]) for names in used)
+
+
 @dataclass(frozen=True)
 class Source:
-    """All that a process needs to make the environment."""
+    """All that a process needs to make the environment and to lay it out as the run does."""
 
     name: str
-    arguments: dict[str, Any]
-    image_side: int
+    arguments: dict[str, Any] = field(default_factory=dict)
+    image_side: int = 48
+    format_1: bool = False
+    # What trying it out has shown; None until then.
+    state_size: int | None = None
+    draws_globally: bool | None = None
 
-    def takes(self, name: str | None = None) -> bool:
-        """Whether the factory has this parameter, or with None any."""
-        parameters = inspect.signature(self._factory()).parameters
-        return name in parameters if name else bool(parameters)
+    def named(self) -> set[str]:
+        """The options that the factory names."""
+        return named_by(self._factory()[1])
+
+    def takes(self, name: str) -> bool:
+        return name in self.named()
+
+    def left_over(self) -> dict[str, Any]:
+        """The arguments that the factory cannot take. A scenario's `make_world` may."""
+        named = self.arguments if takes_any(self._factory()[1]) else self._known()
+        return {name: value for name, value in self.arguments.items() if name not in named}
+
+    def _known(self) -> set[str]:
+        return self.named() | (
+            {"max_episode_steps"} if self.name.startswith("gymnasium/") else set()
+        )
 
     def make(self, **offered: Any) -> Any:
         """Call the factory with the user's arguments, and those of `offered` that it names."""
-        factory = self._factory()
-        # A scenario's options usually go to its `make_world`, and not to its constructor.
-        given = self.arguments if self.takes() else {}
-        given = {name: value for name, value in offered.items() if self.takes(name)} | given
+        (factory, signed), named, left = self._factory(), self.named(), self.left_over()
+        seed = parameters(signed).get("seed")
+        given = {"seed": 0} if seed and seed.default is seed.empty else {}
+        given |= {name: value for name, value in offered.items() if name in named}
+        given |= {name: value for name, value in self.arguments.items() if name not in left}
         try:
             made = factory(**given)
         except TypeError as error:
             raise InputError(f"cannot make {self.name} with the options {given}: {error}") from None
-        if self.arguments and not (self.takes() or hasattr(made, "make_world")):
-            raise InputError(f"{self.name} takes no options, but got {', '.join(self.arguments)}")
+        if left and not hasattr(type(made), "make_world"):
+            raise self.refusal(min(left), named)
         return made
 
-    def game(self, made: Any = None) -> Game:
-        """A copy that steps alone, from `made` or else a new environment."""
-        env = self.make() if made is None else made
-        kind: type[Game]
-        if hasattr(env, "get_env_info"):
-            from commrl.envs.outside.pymarl_game import PyMARLGame as kind
-        elif hasattr(env, "full_action_spec"):
-            from commrl.envs.outside.torchrl_env import TorchRLGame as kind
-        elif hasattr(env, "possible_agents") and not hasattr(env, "agent_iter"):
-            from commrl.envs.outside.pettingzoo_game import PettingZooGame as kind
-        else:
-            raise InputError(
-                f"{self.name} gave a {type(env).__name__}, which is not a PettingZoo parallel "
-                "environment, a VMAS scenario, a TorchRL environment or one of PyMARL's"
-            )
-        return kind(self.make, env, self.image_side)
+    def refusal(self, option: str, named: set[str]) -> InputError:
+        if not named:
+            return InputError(f"{self.name} takes no options, but got env.{option}")
+        return InputError(f"{self.name}: {unknown_name('option', option, sorted(named))}")
 
-    def _factory(self) -> Any:
-        family, _, rest = self.name.rpartition("/")
-        if family in ("smac", "smacv2"):
-            return partial(smac.make, family, rest)
-        if family == "pettingzoo":
-            require("pettingzoo", extra="pettingzoo")
+    def _factory(self) -> tuple[Callable[..., Any], Any]:
+        """What to call, and the function or class whose signature tells its options."""
+        family, _, rest = self.name.partition("/") if "/" in self.name else ("", "", self.name)
         if runs_users_code(self.name) and (here := str(Path.cwd())) not in sys.path:
             sys.path.append(here)
-        path, _, attribute = rest.partition(":")
+        if family == "gymnasium":
+            return self._registered(rest)
+        factory: Any
+        if family in ("smac", "smacv2"):
+            factory = partial(smac.make, family, rest)
+        elif family == "vmas":
+            factory = _stock_scenario(rest)
+        else:
+            if family:
+                require("pettingzoo", extra="pettingzoo")
+            path, _, attribute = rest.partition(":")
+            names = [attribute] if attribute else ["parallel_env", "env"]
+            found: Any = (getattr(self._imported(path), name, None) for name in names)
+            if not (factory := next(filter(callable, found), None)):
+                raise InputError(f"{path} has no {names[0]} to call")
+        return factory, factory
+
+    def _registered(self, identifier: str) -> tuple[Callable[..., Any], Any]:
+        gymnasium = require("gymnasium", extra="gymnasium")
+        module, _, name = identifier.rpartition(":")
+        if module:
+            self._imported(module)
         try:
-            module = importlib.import_module(path)
+            spec = gymnasium.spec(name)
+        except gymnasium.error.Error as error:
+            hint = " Name the package that registers it, as in gymnasium/PACKAGE:ID." * (not module)
+            raise InputError(f"{error}{hint}") from None
+        creator = spec.entry_point
+        if isinstance(creator, str):
+            creator = gymnasium.envs.registration.load_env_creator(creator)
+        # Gymnasium's checker takes a list of rewards for a mistake.
+        return partial(gymnasium.make, name, disable_env_checker=True), creator
+
+    def _imported(self, path: str) -> Any:
+        try:
+            return importlib.import_module(path)
         except ImportError as error:
             where = "; it is looked for in the current folder and on PYTHONPATH"
             hint = where * (error.name == path and runs_users_code(self.name))
             raise InputError(f"cannot import {path}: {error}{hint}") from None
-        if not callable(factory := getattr(module, attribute or "parallel_env", None)):
-            raise InputError(f"{path} has no {attribute or 'parallel_env'} to call")
-        return factory
+
+
+def _stock_scenario(name: str) -> Any:
+    vmas = require("vmas", extra="vmas")
+    if name not in (stock := (*vmas.scenarios, *vmas.mpe_scenarios, *vmas.debug_scenarios)):
+        raise unknown_name("VMAS scenario", name, stock)
+    return _scenario_class(name)
+
+
+@cache
+def _scenario_class(name: str) -> Any:
+    return importlib.import_module("vmas.scenarios").load(f"{name}.py").Scenario
 
 
 @contextmanager
@@ -104,8 +186,11 @@ def blaming(task: str, call: str) -> Iterator[None]:
     except CommrlError:
         raise
     except Exception as error:
-        frames = extract_tb(error.__traceback__)
+        frames = [
+            f for f in extract_tb(error.__traceback__)[1:] if Path(f.filename).parent != _OURS
+        ]
         # The user's own line says more than one deep in a library.
         own = [f for f in frames if Path(f.filename).stem == task.partition(":")[0].split(".")[-1]]
-        where = f"{(own or frames)[-1].filename}, line {(own or frames)[-1].lineno}"
-        raise TaskError(f"{task}, in {call}: {error!r} at {where}") from error
+        where = [f" at {f.filename}, line {f.lineno}" for f in own or frames]
+        cause = where[-1] if where else ", in reading what it returned"
+        raise TaskError(f"{task}, in {call}: {error!r}{cause}") from error

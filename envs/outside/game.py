@@ -1,39 +1,127 @@
 """One copy of an environment that steps alone. It needs no torch, so workers start quickly."""
 
+import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from commrl.core.errors import InputError
 from commrl.envs.outside.description import Description
+from commrl.envs.outside.finding import Source, parameters
+from commrl.envs.outside.streams import Streams
 
-# One environment's row of each entry of a world, and of `reward`.
-Shown = dict[str, np.ndarray]
+# One environment's row of each entry of a world, with `reward` and what `read_infos` gives.
+Shown = dict[str, Any]
+_LIMITS = ("max_cycles", "max_steps", "max_episode_steps", "_max_episode_steps", "episode_limit")
+_INNER = ("env", "aec_env", "_env")
 
 
 class Game(ABC):
-    """`make()` gives the environment. `description` is set without starting an episode."""
+    """`description` is set by the first `reset`, or at once if the game is `slow`."""
 
     description: Description
-    slow = False  # known to be, so that it has a worker from the start
+    slow = False  # known to be, so that it has a worker from the start and is never tried out
 
-    def __init__(self, make: Callable[..., Any], env: Any, image_side: int) -> None:
-        self.make, self.env, self.image_side = make, env, image_side
-
-    @abstractmethod
-    def reset(self, seed: int) -> Shown: ...
+    def __init__(self, source: Source, env: Any) -> None:
+        self.source, self.env = source, env
+        self._used = self._drew = False
 
     @abstractmethod
-    def step(self, action: np.ndarray) -> Shown:
+    def begin(self, seed: int) -> Shown: ...
+
+    @abstractmethod
+    def advance(self, action: np.ndarray) -> Shown:
         """Only ever called on a running episode. Continuous values are in the agents' own units."""
+
+    def reset(self, seed: int) -> Shown:
+        self._streams = Streams(seed)
+        with self._streams:
+            return self.begin(seed)
+
+    def step(self, action: np.ndarray) -> Shown:
+        # Swapping generators takes as long as a small step, so it is for those that draw from them.
+        if self.source.draws_globally is False:
+            return self.advance(action)
+        before = self.source.draws_globally or self._streams.position()
+        with self._streams:
+            shown = self.advance(action)
+        self._drew = self._drew or before is True or before != self._streams.position()
+        return shown
+
+    def findings(self) -> tuple[Description, bool]:
+        """Its description, and whether a step has drawn from a global generator."""
+        return self.description, self._drew
+
+    def seeded_reset(self, seed: int) -> Any:
+        """Reset, and hand over the seed in whichever way the environment takes one."""
+        if not self._used:
+            source = self.source
+            if source.takes("seed") and not ("seed" in source.arguments or _takes_seed(self.env)):
+                self.close()
+                self.adopt(source.make(seed=seed))
+            for layer in layers(self.env):
+                _accept_seed(layer)
+            self._used = True
+        return self.env.reset(seed=seed)
+
+    def adopt(self, env: Any) -> None:
+        self.env = env
 
     def render(self) -> Any:
         raise InputError("this task draws no picture")
 
     def close(self) -> None:
         getattr(self.env, "close", lambda: None)()
+
+
+def layers(env: Any) -> Iterator[Any]:
+    """An environment and those that it wraps, outermost first."""
+    while env is not None:
+        yield env
+        held = getattr(env, "__dict__", {})
+        env = next((held[name] for name in _INNER if held.get(name) not in (None, env)), None)
+
+
+def declared_limit(env: Any) -> int | None:
+    """The time limit, under any of its usual names."""
+    # Asked for plainly, a wrapper might warn, or forward the question to another process.
+    found = (inspect.getattr_static(x, name, None) for x in layers(env) for name in _LIMITS)
+    numbers = (x for x in found if isinstance(x, int | float | np.integer) and 1 < x < 1e18)
+    return next(map(int, numbers), None)
+
+
+def _resetting(env: Any) -> Iterator[Any]:
+    return (layer for layer in layers(env) if callable(getattr(type(layer), "reset", None)))
+
+
+def _takes_seed(env: Any) -> bool:
+    """Whether the innermost environment can be given a seed once it has been made."""
+    *_, inner = _resetting(env)
+    return "seed" in parameters(type(inner).reset) or _has_seed_method(inner)
+
+
+def _has_seed_method(env: Any) -> bool:
+    return callable(method := getattr(type(env), "seed", None)) and len(parameters(method)) > 1
+
+
+def _accept_seed(env: Any) -> None:
+    """Wrappers pass `seed` and `options` down, whether or not the next layer takes them."""
+    if not callable(getattr(type(env), "reset", None)):
+        return
+    reset, named = env.reset, parameters(env.reset)
+    if {"seed", "options"} <= named.keys() or any(p.kind is p.VAR_KEYWORD for p in named.values()):
+        return
+
+    def lenient(seed: int | None = None, options: Any = None) -> Any:
+        if "seed" in named:
+            return reset(seed=seed)
+        if seed is not None and _has_seed_method(env):
+            env.seed(seed)
+        return reset()
+
+    env.reset = lenient
 
 
 def blank(description: Description) -> Shown:
@@ -43,7 +131,9 @@ def blank(description: Description) -> Shown:
         "state": np.zeros(description.state_size, np.float32),
         "legal": description.actions.offered.copy(),
         "alive": np.zeros(agents, bool),
+        "stopped": np.zeros(agents, bool),  # by its own time limit, while others go on
         "reward": np.zeros(agents, np.float32),
-        **{name: np.zeros((), bool) for name in ("terminated", "truncated", "success", "dropped")},
+        "verdict": np.full(agents, np.nan, np.float32),
+        **{name: np.zeros((), bool) for name in ("terminated", "truncated", "dropped")},
         **{name: np.zeros((), np.float32) for name in description.stats},
     }

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+MAX_OBSERVATION = 65_536
 SMALLEST_IMAGE = 10  # along a side; anything smaller is as well read flat
 Shape = tuple[int, ...]
 

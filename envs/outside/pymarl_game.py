@@ -1,15 +1,16 @@
 """An environment with PyMARL's or EPyMARL's interface, such as SMAC and SMACv2."""
 
-import inspect
+import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from commrl.core.errors import TaskError
 from commrl.envs.outside.description import Actions, ActionSpace, Description
-from commrl.envs.outside.game import Game, Shown, blank
+from commrl.envs.outside.figures import read_infos
+from commrl.envs.outside.finding import Source
+from commrl.envs.outside.game import Game, Shown, blank, layers
 
 LAUNCHES = 3  # tries at starting an episode
 SMAC_STATS = ("dead_allies", "dead_enemies")
@@ -21,69 +22,89 @@ class PyMARLGame(Game):
     So an unused episode is reused, and an abandoned first one gets a new environment.
     """
 
-    def __init__(self, make: Callable[..., Any], env: Any, image_side: int) -> None:
-        super().__init__(make, env, image_side)
-        info = env.get_env_info()
-        self.slow = self._smac = hasattr(env, "force_restarts")
-        self._takes_seed = "seed" in inspect.signature(env.reset).parameters
+    def __init__(self, source: Source, env: Any) -> None:
+        super().__init__(source, env)
+        info, self.slow = env.get_env_info(), self._smac is not None
         agents = int(info["n_agents"])
+        origins = {"masks": "get_avail_actions()", "state": "get_state()"}
         self.description = Description(
+            "a StarCraft II game" if self.slow else "a PyMARL environment",
             [f"agent {slot}" for slot in range(agents)],
             Actions([ActionSpace((int(info["n_actions"]),))] * agents),
             math.prod(np.ravel(info["obs_shape"]).tolist()),
             int(info["episode_limit"]),
             state_size=math.prod(np.ravel(info["state_shape"]).tolist()),
-            stats=SMAC_STATS * self._smac,
-            drops=self._smac,
+            stats=SMAC_STATS * self.slow,
+            drops=self.slow,
+            origins=origins | ({"success": "`battle_won` in the infos"} if self.slow else {}),
         )
         self._steps: int | None = None  # of this episode
         self._finished_one = False
 
-    def reset(self, seed: int) -> Shown:
-        if self._steps == 0 and not self._takes_seed:
-            return self._shown()
-        # SMAC takes a seed only as it is made.
-        rebuild = not (self._finished_one or self._takes_seed)
+    @property
+    def _smac(self) -> Any:
+        """The game itself, which EPyMARL's wrappers hide."""
+        return next((x for x in layers(self.env) if hasattr(x, "force_restarts")), None)
+
+    def begin(self, seed: int) -> Shown:
+        if not self.slow:
+            self.seeded_reset(seed)
+        elif self._steps != 0:
+            self._launch(seed)
+        self._steps = 0
+        return self._shown()
+
+    def _launch(self, seed: int) -> None:
+        """SMAC takes a seed only as it is made, whatever its wrapper's `reset` may accept."""
+        rebuild = not self._finished_one
         for _ in range(LAUNCHES):
             if rebuild:
                 self.close()
-                self.env, self._finished_one = self.make(seed=seed), False
+                self.env, self._finished_one = self.source.make(seed=seed), False
             restarts = self._restarts()
             try:
-                self.env.reset(**{"seed": seed} if self._takes_seed else {})
+                self.env.reset()
             except KeyError:  # a first reset that loses its connection has no units to show
                 if self._restarts() == restarts:
                     raise
             if not (rebuild := self._restarts() > restarts):  # else its units are stale
-                self._steps = 0
-                return self._shown()
+                return
         raise TaskError(f"the game lost its connection in each of {LAUNCHES} resets")
 
-    def step(self, action: np.ndarray) -> Shown:
+    def advance(self, action: np.ndarray) -> Shown:
         restarts, self._steps = self._restarts(), (self._steps or 0) + 1
         # SMAC raises at an illegal action, where the simulator does nothing.
         legal = self._legal[np.arange(len(action)), action]
-        result = self.env.step(np.where(legal, action, self._legal.argmax(1)).tolist())
+        chosen = np.where(legal, action, self._legal.argmax(1)).tolist()
+        result = self.env.step(chosen if self.slow else _tensor_type()(chosen))
         if self._restarts() > restarts:
             return blank(self.description) | dict.fromkeys(("dropped", "truncated"), np.array(True))
-        shown, info = self._shown(), result[-1]
+        if len(result) not in (3, 5):
+            raise TaskError(
+                f"it gave {len(result)} values, and must give PyMARL's three (reward, terminated, "
+                "info) or EPyMARL's five"
+            )
+        shown, info = self._shown(), dict(result[-1] or {})
         reward, done, cut = result[1:4] if len(result) == 5 else (*result[:2], False)
-        shown["reward"][:], shown["success"][()] = reward, info.get("battle_won", False)
+        if np.size(reward) not in (1, len(action)):
+            raise TaskError(f"it gave {np.size(reward)} rewards for {len(action)} agents")
+        shown["reward"][:] = np.ravel(reward)
+        for name in self.description.stats:
+            shown[name][()] = info.pop(name, 0)
+        shown |= read_infos([info] * len(action), self.description.origins)
         # Unless asked to, SMAC does not say that it was the limit that ended an episode.
-        unsaid = len(result) == 3 and not getattr(self.env, "continuing_episode", False)
+        continuing = getattr(self._smac or self.env, "continuing_episode", False)
+        unsaid = (self.slow or len(result) == 3) and not continuing
         at_limit = self._steps == self.description.limit and shown["alive"].any()
-        cut = (cut and not done) or info.get(
-            "episode_limit", unsaid and at_limit and not shown["success"]
-        )
+        done, cut, won = np.all(done), np.all(cut), shown["verdict"][0] > 0
+        cut = (cut and not done) or info.get("episode_limit", unsaid and at_limit and not won)
         shown["truncated"][()], shown["terminated"][()] = cut, done and not cut
         self._finished_one |= bool(done or cut)
-        for name in self.description.stats:
-            shown[name][()] = info.get(name, 0)
         return shown
 
     def _restarts(self) -> int:
         """SMAC counts its lost connections here. The step that met one looks like any defeat."""
-        return int(getattr(self.env, "force_restarts", 0))
+        return int(self._smac.force_restarts) if self.slow else 0
 
     def _shown(self) -> Shown:
         shown = blank(self.description)
@@ -97,8 +118,20 @@ class PyMARLGame(Game):
         self._legal = legal = shown["legal"]
         legal[:, 0] |= ~legal.any(1)
         # A dead agent may only wait, and sees zeros.
-        shown["alive"][:] = legal[:, 1:].any(1) | (shown["observation"].any(1) & (not self._smac))
+        shown["alive"][:] = legal[:, 1:].any(1) | (shown["observation"].any(1) & (not self.slow))
         return shown
+
+
+@functools.cache
+def _tensor_type() -> Any:
+    """PyMARL's runner passes a tensor. This one's entries also serve as keys, as integers do."""
+    import torch  # which a worker loads only if its game needs it
+
+    class Chosen(torch.Tensor):
+        def __hash__(self) -> int:
+            return hash(self.item()) if self.ndim == 0 else id(self)
+
+    return lambda chosen: torch.tensor(chosen).as_subclass(Chosen)
 
 
 def _sized(values: Any, size: int, source: str) -> np.ndarray:

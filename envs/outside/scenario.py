@@ -1,25 +1,32 @@
 """A VMAS scenario as a task."""
 
+import math
 import random
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-import vmas
 from torch import Generator, Tensor
 from vmas.simulator.environment import Environment
 
-from commrl.core.errors import InputError, TaskError, unknown_name
-from commrl.envs.outside.base import OutsideTask
+from commrl.core.errors import InputError, TaskError
+from commrl.envs.outside.base import MAX_ACTIONS, OutsideTask, restrict
 from commrl.envs.outside.description import Actions, ActionSpace, Description
-from commrl.envs.outside.finding import blaming
+from commrl.envs.outside.figures import MASK, mask_origin
+from commrl.envs.outside.finding import blaming, named_by, takes_any
 from commrl.envs.outside.observations import Flattener
+from commrl.envs.outside.reported import read_batched
+from commrl.envs.outside.trying import Trial
 from commrl.envs.tasks.base import Scene, World
 
-STOCK = (*vmas.scenarios, *vmas.mpe_scenarios, *vmas.debug_scenarios)
 LIMIT = 100  # steps; scenarios have no limit of their own
+_ACTED_ON = ("continuous_actions", "multidiscrete_actions", "max_steps")
+# These change only the form in which VMAS hands over the same steps, and commrl has its own.
+_FORMS = ("dict_spaces", "terminated_truncated", "clamp_actions", "grad_enabled")
 
 
 class ScenarioTask(OutsideTask):
@@ -27,26 +34,46 @@ class ScenarioTask(OutsideTask):
 
     deaths = births = False
 
-    def describe(self) -> Description:
+    def describe(self) -> tuple[Description, Trial]:
         self._streams = [torch.get_rng_state(), np.random.get_state(), random.getstate()]
         given = self.source.arguments
-        if self.options.discrete and given.get("continuous_actions"):
-            raise InputError("env.continuous_actions needs --learner mappo or reinforce")
-        self._discrete = self.options.discrete or not given.get("continuous_actions", True)
-        self._env = env = self._built(1, 0)
-        limit = given.get("max_steps") or LIMIT
-        self._shapes = [[tuple(x.shape[1:]) for x in _leaves(seen)] for seen in self._seen()]
+        discrete = self.options.discrete or given.get("multidiscrete_actions")
+        if discrete and given.get("continuous_actions"):
+            raise InputError("env.continuous_actions needs --learner mappo, ippo or reinforce")
+        self._discrete = self._apart = False  # apart: each of an action's dimensions is a choice
+        with blaming(self.source.name, "being made"):
+            self._env = env = self._built(1, 0)
+            seen, infos = self._seen()
+        # A mask is for discrete actions, so a scenario that has one is meant for those.
+        masked = any(isinstance(x, Mapping) and MASK in x for x in (*seen, *infos))
+        usual = not masked or self.source.format_1
+        self._discrete = bool(discrete or not given.get("continuous_actions", usual))
+        counts = [_counts(agent, env.world) for agent in env.agents if self._discrete]
+        too_many = any(math.prod(own) > MAX_ACTIONS for own in counts)
+        self._apart = bool(given.get("multidiscrete_actions") or too_many)
+        spaces = [ActionSpace(own if self._apart else (math.prod(own),)) for own in counts]
+        spaces = spaces or [ActionSpace.between(x.low, x.high) for x in env.action_space]
+        self._shapes = [[tuple(x.shape[1:]) for x in self._leaves(own)] for own in seen]
         self._flattener = flat = Flattener(self._shapes, self.source.image_side)
-        spaces = [
-            ActionSpace((int(x.n),)) if self._discrete else ActionSpace.between(x.low, x.high)
-            for x in env.action_space
-        ]
-        names = [agent.name for agent in env.agents]
-        # Football's second side is marked only by its name.
-        teams = [agent.adversary or agent.name.startswith("agent_red") for agent in env.agents]
-        return Description(names, Actions(spaces), flat.size, limit, flat.image, teams=teams)
+        state = None if self.source.format_1 else infos[0].get("state")
+        self.description = found = Description(
+            "a VMAS scenario",
+            [agent.name for agent in env.agents],
+            Actions(spaces),
+            flat.size,
+            image=flat.image,
+            state_size=state.numel() if isinstance(state, Tensor) else 0,
+            # Football's second side is marked only by its name.
+            teams=[agent.adversary or agent.name.startswith("agent_red") for agent in env.agents],
+            origins={"state": "`state` in the first agent's info"},
+        )
+        self._offered = torch.from_numpy(found.actions.offered).to(self.device)
+        with blaming(self.source.name, "being made"):
+            self._shown(seen, infos, 1)
+        self.limits_origin = "as given" if given.get("max_steps") else "since VMAS sets no limit"
+        return found, Trial(given.get("max_steps") or LIMIT)
 
-    def restarted(self, count: int, generator: Generator) -> World:
+    def restarted(self, count: int, generator: Generator) -> dict[str, Any]:
         (seed,) = self.seeds(1, generator)
         with blaming(self.source.name, "reset"):
             if self.chosen is None:
@@ -56,18 +83,25 @@ class ScenarioTask(OutsideTask):
                 with self._own_streams():
                     for row in self.rows(count):
                         self._env.reset_at(row, return_observations=False)
-            return self._shown(self._seen(), count)
+            return self._shown(*self._seen(), count)
 
-    def stepped(self, world: World, action: Tensor) -> World:
+    def stepped(self, world: World, action: Tensor) -> dict[str, Any]:
         spaces, count = self.description.actions.spaces, len(action)
+        action = self.legal_when_idle(action, self._legal)
         orders = [
-            (own[:, : len(space.low)] if self.continuous else own).clone()
+            own.view(count, -1)[:, : len(space.low or space.counts)].clone()
             for own, space in zip(action.unbind(1), spaces, strict=True)
         ]
         with blaming(self.source.name, "a step"), self._own_streams():
-            seen, rewards, done, _ = self._env.step(orders)
+            seen, rewards, done, infos = self._env.step(orders)
+            for name, paid in zip(self.description.names, rewards, strict=True):
+                if paid.numel() != count:
+                    raise TaskError(
+                        f"the reward of {name} has shape {list(paid.shape)}, and must have one "
+                        f"value for each of the {count} environments"
+                    )
             reward = torch.stack([paid.reshape(count) for paid in rewards], 1).float()
-            return self._shown(seen, count) | {"terminated": done, "reward": reward}
+            return self._shown(seen, infos, count) | {"terminated": done, "reward": reward}
 
     def positions(self, world: World) -> Tensor:
         places = torch.stack([agent.state.pos for agent in self._env.agents], 1)
@@ -81,26 +115,30 @@ class ScenarioTask(OutsideTask):
             raise InputError(f"VMAS needs OpenGL, EGL and GLU to draw ({error})") from None
 
     def _built(self, count: int, seed: int) -> Any:
-        source = self.source
-        if source.name.startswith("vmas/"):
-            if (scenario := source.name.removeprefix("vmas/")) not in STOCK:
-                raise unknown_name("VMAS scenario", scenario, STOCK)
-            arguments = source.arguments
-        else:
-            scenario, arguments = source.make(), {} if source.takes() else source.arguments
-        arguments = {
-            k: v for k, v in arguments.items() if k not in ("continuous_actions", "max_steps")
-        }
-        with self._own_streams():
-            return vmas.make_env(
-                scenario,
-                count,
-                self.device,
-                not self._discrete,
-                seed=seed,
-                clamp_actions=True,
-                **arguments,
-            )
+        scenario = self.source.make()
+        named = named_by(scenario.make_world) - {"batch_dim", "device"}
+        left = self.source.left_over().items()
+        options = {k: v for k, v in left if k in named or k not in (*_ACTED_ON, *_FORMS)}
+        if not takes_any(scenario.make_world) and (unknown := options.keys() - named):
+            raise self.source.refusal(min(unknown), named)
+        # Bound here, since `Environment` would keep those that share a name with its own.
+        scenario.make_world = partial(scenario.make_world, **options)
+        with self._own_streams(), warnings.catch_warnings():
+            warnings.filterwarnings("error", "Scenario kwargs")
+            try:
+                return Environment(
+                    scenario,
+                    count,
+                    self.device,
+                    continuous_actions=not self._discrete,
+                    multidiscrete_actions=self._apart,
+                    seed=seed,
+                    clamp_actions=True,
+                )
+            except UserWarning as unused:
+                raise InputError(
+                    f"{self.source.name}: {unused}".partition(" This will")[0]
+                ) from None
 
     @contextmanager
     def _own_streams(self) -> Iterator[None]:
@@ -113,24 +151,45 @@ class ScenarioTask(OutsideTask):
             self._streams = list(Environment.vmas_random_state)
             Environment.vmas_random_state[:] = others
 
-    def _seen(self) -> Any:
+    def _seen(self) -> tuple[Any, Any]:
+        """Observations and infos. Some scenarios have an info only once they have paid a reward."""
         with self._own_streams():
-            return self._env.get_from_scenario(True, False, False, False)[0]
+            seen = self._env.get_from_scenario(True, False, False, False)[0]
+            try:
+                return seen, self._env.get_from_scenario(False, False, True, False)[0]
+            except (AttributeError, KeyError):
+                return seen, [{}] * len(seen)
 
-    def _shown(self, observations: list[Any], count: int) -> World:
-        flat = torch.zeros(count, self.n_agents, self.obs_size, device=self.device)
-        for slot, seen in enumerate(observations):
-            arrays = list(_leaves(seen))
+    def _shown(self, observations: list[Any], infos: list[Any], count: int) -> dict[str, Any]:
+        found = self.description
+        flat = torch.zeros(count, len(found.names), found.obs_size, device=self.device)
+        self._legal = legal = self._offered.repeat(count, 1, 1)
+        for slot, (seen, info) in enumerate(zip(observations, infos, strict=True)):
+            arrays, name = list(self._leaves(seen)), found.names[slot]
             if (shapes := [tuple(x.shape[1:]) for x in arrays]) != self._shapes[slot]:
-                name, first = self.description.names[slot], self._shapes[slot]
+                first = self._shapes[slot]
                 raise TaskError(f"the observation of {name} changed shape from {first} to {shapes}")
             self._flattener.write(slot, arrays, flat[:, slot])
-        return {"observation": flat, "alive": flat.new_ones(flat.shape[:2], dtype=torch.bool)}
+            masked = isinstance(seen, Mapping) and MASK in seen
+            if (mask := (seen if masked else info).get(MASK)) is not None:
+                unused = "" if self._discrete else "; continuous actions ignore it"
+                found.origins["masks"] = mask_origin(masked) + unused
+                if self._discrete:
+                    restrict(legal[:, slot], mask.reshape(count, -1), found, slot)
+        shown = {"observation": flat, "legal": legal, "alive": legal.any(-1)}
+        if found.state_size:
+            shown["state"] = infos[0]["state"].reshape(count, -1).float()
+        return shown | read_batched(infos, flat.new_zeros(count), found.origins)
+
+    def _leaves(self, seen: Any) -> Iterator[Tensor]:
+        if isinstance(seen, Mapping):
+            for key, part in seen.items():
+                if key != MASK or self.source.format_1:
+                    yield from self._leaves(part)
+        else:
+            yield seen.float()
 
 
-def _leaves(seen: Any) -> Iterator[Tensor]:
-    if isinstance(seen, dict):
-        for part in seen.values():
-            yield from _leaves(part)
-    else:
-        yield seen.float()
+def _counts(agent: Any, world: Any) -> tuple[int, ...]:
+    """The options in each dimension of its action, and of any word that it says."""
+    return (*agent.discrete_action_nvec, *[world.dim_c] * bool(world.dim_c and not agent.silent))

@@ -1,6 +1,9 @@
 """Copies of a game as one batched task."""
 
+import copy
 import time
+from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,11 +11,14 @@ import torch
 from torch import Generator, Tensor
 
 from commrl.core.devices import usable_cores
-from commrl.envs.outside.base import OutsideOptions, OutsideTask
+from commrl.envs.outside.base import OutsideTask, require_limits
 from commrl.envs.outside.copies import Calls, Copies, Workers
 from commrl.envs.outside.description import Description
 from commrl.envs.outside.finding import Source
 from commrl.envs.outside.game import Game, blank
+from commrl.envs.outside.options import Adapting
+from commrl.envs.outside.reported import Reported
+from commrl.envs.outside.trying import Trial, try_out
 from commrl.envs.tasks.base import Scene, World
 
 SLOW_STEP = 1e-3  # seconds; messages to a worker cost about a tenth of this
@@ -25,29 +31,57 @@ class SerialTask(OutsideTask):
     lends = True
 
     def __init__(
-        self, source: Source, options: OutsideOptions, device: torch.device, sample: Game
+        self, source: Source, options: Adapting, device: torch.device, sample: Game
     ) -> None:
         self._sample = sample
         super().__init__(source, options, device)
         self.eval_batch = None if sample.slow else EVALUATED_COPIES
-        self._copies: Copies | Workers = Copies(source, options.timeout)
+        self._copies: Copies | Workers = Copies(self.source, options.timeout)
         self._seconds, self._steps = 0.0, 0
 
-    def describe(self) -> Description:
+    def describe(self) -> tuple[Description, Trial]:
         self._sample.close()
-        return self._sample.description
+        if self._sample.slow:
+            self.source = replace(self.source, draws_globally=False)
+            return self._sample.description, Trial(self._sample.description.limit, repeatable=False)
+        timeout = self.options.timeout
+        # A task that is kept out of this process may have a reason to be.
+        copies = (
+            Workers(self.source, timeout, 1)
+            if self.options.workers
+            else Copies(self.source, timeout)
+        )
+
+        def call(row: int, method: str, *arguments: object) -> Any:
+            return copies.call(method, {row: arguments})[row]
+
+        with closing(copies):
+            trial = try_out(
+                call, lambda: require_limits(call(0, "findings")[0]), self.options.horizon
+            )
+            found, drew = call(0, "findings")
+        self.source = replace(self.source, state_size=found.state_size, draws_globally=drew)
+        return found, trial
+
+    def afresh(self) -> "SerialTask":
+        """What its copies carry from one episode to the next would make an evaluation differ."""
+        if self.repeatable or self._sample.slow:
+            return self
+        fresh = copy.copy(self)
+        fresh._copies, fresh._reported = Copies(self.source, self.options.timeout), Reported()
+        return fresh
 
     def close(self) -> None:
         self._copies.close()
 
-    def restarted(self, count: int, generator: Generator) -> World:
+    def restarted(self, count: int, generator: Generator) -> dict[str, Any]:
         if isinstance(self._copies, Copies) and self.chosen is None and (n := self._workers(count)):
             self._copies.close()
             self._copies = Workers(self.source, self.options.timeout, n)
         seeds = self.seeds(count, generator)
         return self._shown("reset", {row: (seeds[row],) for row in self.rows(count)}, count)
 
-    def stepped(self, world: World, action: Tensor) -> World:
+    def stepped(self, world: World, action: Tensor) -> dict[str, Any]:
         actions, over = action.cpu().numpy(), (world["terminated"] | world["truncated"]).tolist()
         calls = {row: (actions[row],) for row in self.rows(len(action)) if not over[row]}
         began = time.perf_counter()
@@ -67,9 +101,15 @@ class SerialTask(OutsideTask):
         slow = self._seconds > SLOW_STEP * self._steps and min(count, usable_cores()) > 1
         return usable_cores() * slow
 
-    def _shown(self, method: str, calls: Calls, count: int) -> World:
+    def _shown(self, method: str, calls: Calls, count: int) -> dict[str, Any]:
         answers: dict[int, Any] = self._copies.call(method, calls)
         idle = blank(self.description)
         rows = [answers.get(row, idle) for row in range(count)]
         stacked = {name: np.array([row[name] for row in rows]) for name in idle}
-        return {name: torch.from_numpy(value).to(self.device) for name, value in stacked.items()}
+        numbers = [row.get("numbers", {}) for row in rows]
+        return {name: torch.from_numpy(x).to(self.device) for name, x in stacked.items()} | {
+            "numbers": {
+                name: torch.tensor([x.get(name, np.nan) for x in numbers], device=self.device)
+                for name in dict.fromkeys(name for reported in numbers for name in reported)
+            }
+        }

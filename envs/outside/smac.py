@@ -23,12 +23,18 @@ def make(package: str, name: str, /, seed: int | None = None, **options: Any) ->
     env, maps = _modules(package)
     # The flag's one effect is to tell a time limit from a defeat.
     options = {"continuing_episode": True, "seed": seed} | options
-    if package == "smacv2" and (found := _GENERATED.fullmatch(name)):
+    if type(options.get("difficulty")) is int:  # SMAC's levels are the strings "1" to "A"
+        options["difficulty"] = str(options["difficulty"])
+    # The registry's 10gen maps are empty until the wrapper has drawn their teams.
+    battle = re.sub(r"^10gen_(\w+)$", r"\1_10_vs_10", name)
+    if package == "smacv2" and (found := _GENERATED.fullmatch(battle)):
         chosen = _generated(found[1], int(found[2]), int(found[3]))
         return env.StarCraftCapabilityEnvWrapper(**chosen | options)
     if name not in (known := maps.smac_maps.get_smac_map_registry()):
         generated = [f"{race}_5_vs_5" for race in RACES if package == "smacv2"]
         raise unknown_name(f"{package} map", name, [*known, *generated])
+    if package == "smacv2" and "capability_config" in options:
+        return env.StarCraftCapabilityEnvWrapper(map_name=name, **options)
     return env.StarCraft2Env(map_name=name, **options)
 
 

@@ -1,152 +1,215 @@
-"""A TorchRL environment whose agents are in groups, each with a key `(group, "action")`."""
+"""A TorchRL environment whose agents are in groups, each with an axis of agents and its actions."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import copy
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Generator, Tensor
 from torch.nn.functional import one_hot
-from torchrl.data import Categorical, MultiCategorical, OneHot
-from torchrl.envs import VmasWrapper
+from torchrl.data import Categorical, Composite, MultiCategorical, OneHot
+from torchrl.envs import PettingZooWrapper, TransformedEnv, VmasWrapper
+from torchrl.envs.batched_envs import BatchedEnvBase
 from torchrl.envs.utils import step_mdp
 
 from commrl.core import choices, keys
 from commrl.core.errors import InputError, TaskError
-from commrl.envs.outside.base import OutsideTask
+from commrl.envs.outside.base import OutsideTask, require_limits, restrict
 from commrl.envs.outside.description import Actions, ActionSpace, Description
-from commrl.envs.outside.finding import blaming
-from commrl.envs.outside.game import Game, Shown, blank
+from commrl.envs.outside.figures import MASK, SUCCESS_KEYS
+from commrl.envs.outside.finding import Source, blaming
+from commrl.envs.outside.game import Game, Shown, blank, declared_limit
 from commrl.envs.outside.observations import Flattener
+from commrl.envs.outside.reported import Reported, read_batched
+from commrl.envs.outside.streams import Streams
+from commrl.envs.outside.trying import Trial, try_out
 from commrl.envs.tasks.base import World
 
 # A group's keys that are not what its agents observe.
-_NOT_OBSERVED = {"action_mask", "alive", "mask", "info", "is_init", "terminated", "team"}
+_NOT_OBSERVED = {MASK, "alive", "mask", "info", "is_init", "terminated", "team"}
 _NOT_OBSERVED |= {"reward", "episode_reward"}
+
+
+@dataclass(frozen=True)
+class _Group:
+    key: tuple[str, ...]
+    slots: slice
+    acts: dict[Any, Any]  # each action's key and spec, in the order that its values have
+    sees: list[Any]
+    mask: Any  # the key of its action mask, if it has one
 
 
 class Groups:
     """Translates between an environment's tensordicts and padded agents, for any batch shape."""
 
-    def __init__(self, env: Any, image_side: int) -> None:
+    def __init__(self, env: Any, source: Source) -> None:
         self.env, self._axis = env, len(env.batch_size)
-        self._acts = {key: env.full_action_spec[key] for key in env.action_keys}
-        self._sees: dict[Any, list[Any]] = {}
-        names, spaces, shapes = [], [], []
-        for key, spec in self._acts.items():
-            group = keys.path(key)[:-1]
-            if not group or len(env.full_action_spec[group].shape) != self._axis + 1:
+        self._base = _unwrapped(env)
+        self._groups = list(self._found_groups())
+        self._turns: bool | None = None
+        names, spaces, shapes, own = [], [], [], (0,) * self._axis
+        for group in self._groups:
+            seen, declared = env.observation_spec[group.key], vars(self._base).get("group_map", {})
+            listed = declared.get(keys.name(group.key)) if not source.format_1 else None
+            for agent in range(group.slots.stop - group.slots.start):
+                names.append(str(listed[agent]) if listed else f"{keys.name(group.key)}_{agent}")
+                spaces.append(_joined([_action_space(x[*own, agent]) for x in group.acts.values()]))
+                shapes.append([tuple(seen[k].shape[self._axis + 1 :]) for k in group.sees])
+        self._flattener = flat = Flattener(shapes, source.image_side)
+        state = env.observation_spec.get(keys.STATE, None)
+        nested = isinstance(state, Composite)
+        self._state = (
+            [(keys.STATE, *keys.path(k)) for k in state.keys(True, True)] if nested else []
+        )
+        self._state = [] if source.format_1 and nested else self._state
+        self._state += [(keys.STATE,)] * (state is not None and not nested)
+        size = sum(env.observation_spec[key].shape[self._axis :].numel() for key in self._state)
+        origins = {"state": "the key `state`"}
+        if any(group.mask for group in self._groups):
+            origins["masks"] = f"the key `{MASK}`"
+        counters = env.transform.modules() if env is not self._base else ()
+        limits = [vars(t).get("max_steps") for t in counters] + [declared_limit(self._base)]
+        self.description = Description(
+            "a TorchRL environment",
+            names,
+            Actions(spaces),
+            flat.size,
+            min(filter(None, limits), default=None),
+            flat.image,
+            size,
+            origins=origins,
+        )
+
+    def _found_groups(self) -> Iterator[_Group]:
+        env, acts, first = self.env, dict[tuple[str, ...], dict[Any, Any]](), 0
+        for key in env.action_keys:
+            # The shortest path to an axis of agents: below it, an action may be nested.
+            paths = (keys.path(key)[:end] for end in range(1, len(keys.path(key))))
+            axes = (x for x in paths if len(env.full_action_spec[x].shape) == self._axis + 1)
+            if (group := next(axes, None)) is None:
                 raise InputError(
                     f"the action {key!r} must be in a group whose spec has an axis of agents, as "
                     'in ("agents", "action")'
                 )
-            seen = env.observation_spec[group]
-            self._sees[key] = [
-                k for k in seen.keys(True, True) if not _NOT_OBSERVED & set(keys.path(k))
-            ]
-            if not self._sees[key] or sum(keys.path(k)[:-1] == group for k in self._acts) > 1:
-                raise InputError(f"the group {keys.name(group)} needs observations and one action")
-            for agent in range(spec.shape[self._axis]):
-                names.append(f"{keys.name(group)}_{agent}")
-                spaces.append(_action_space(spec[(0,) * self._axis + (agent,)]))
-                shapes.append([tuple(seen[k].shape[self._axis + 1 :]) for k in self._sees[key]])
-        self._flattener = flat = Flattener(shapes, image_side)
-        state = env.observation_spec.get(keys.STATE, None)
-        size = state.shape[self._axis :].numel() if hasattr(state, "space") else 0
-        limit = min(
-            filter(None, (getattr(t, "max_steps", None) for t in env.modules())), default=None
+            acts.setdefault(group, {})[key] = env.full_action_spec[key]
+        for group, own in acts.items():
+            shown = list(env.observation_spec[group].keys(True, True))
+            sees = [key for key in shown if not _NOT_OBSERVED & set(keys.path(key))]
+            if not sees:
+                raise InputError(f"the group {keys.name(group)} needs observations")
+            mask = next((key for key in shown if keys.path(key)[-1] == MASK), None)
+            count = env.full_action_spec[group].shape[self._axis]
+            yield _Group(group, slice(first, first := first + count), own, sees, mask)
+
+    def reset(self, seed: int) -> dict[str, Any]:
+        self.env.set_seed(seed)
+        # PettingZoo's wrapper spends that seed on a reset of its own.
+        self._now = self.env.reset(
+            **{"seed": seed} if isinstance(self._base, PettingZooWrapper) else {}
         )
-        self.description = Description(names, Actions(spaces), flat.size, limit, flat.image, size)
-
-    def reset(self, seed: int) -> World:
-        self._stream = torch.Generator().manual_seed(seed).get_state()
-        with self._own_stream():
-            self.env.set_seed(seed)
-            self._now = self.env.reset()
+        if self._turns is None:
+            masks = [self._now[group.key].get("mask", None) for group in self._groups]
+            acting = sum(0 if x is None else int(x.sum()) for x in masks)
+            self._turns = acting == self._now.numel() and hasattr(self._base, "agent_selection")
         return self._shown(self._now)
 
-    def reset_some(self, chosen: Tensor) -> World:
-        with self._own_stream():
-            self._now = self.env.reset(
-                self._now.set("_reset", chosen.view_as(self._now[keys.DONE]))
-            )
+    def reset_some(self, chosen: Tensor) -> dict[str, Any]:
+        self._now = self.env.reset(self._now.set("_reset", chosen.view_as(self._now[keys.DONE])))
         return self._shown(self._now)
 
-    def step(self, action: Tensor) -> World:
-        for key, spec, slots in self._each():
-            own = action.narrow(self._axis, slots.start, slots.stop - slots.start)
-            self._now.set(key, self._order(own, spec, slots.start))
-        with self._own_stream():
-            stepped = self.env.step(self._now)
-            shown, self._now = self._shown(stepped["next"]), step_mdp(stepped, exclude_reward=False)
-            if self._axis:  # one that has ended must not be stepped again
-                self._now = self.env.maybe_reset(self._now.clone())
+    def step(self, action: Tensor) -> dict[str, Any]:
+        for group in self._groups:
+            self._now.update(dict(self._orders(action, group)))
+        stepped = self.env.step(self._now)
+        shown, self._now = self._shown(stepped["next"]), step_mdp(stepped, exclude_reward=False)
+        if self._axis:  # one that has ended must not be stepped again
+            self._now = self.env.maybe_reset(self._now.clone())
         return shown
 
-    @contextmanager
-    def _own_stream(self) -> Iterator[None]:
-        """Environments often seed and draw from the global generator, which is the policy's."""
-        with torch.random.fork_rng([]):
-            torch.set_rng_state(self._stream)
-            yield
-            self._stream = torch.get_rng_state()
+    def legal_now(self) -> Tensor:
+        return self._shown(self._now)["legal"]
 
-    def _order(self, action: Tensor, spec: Any, slot: int) -> Tensor:
-        actions = self.description.actions
-        space = actions.spaces[slot]
-        if (parts := len(space.counts)) and actions.continuous:
+    def _orders(self, action: Tensor, group: _Group) -> Iterator[tuple[Any, Tensor]]:
+        actions, slots = self.description.actions, group.slots
+        action = action.narrow(self._axis, slots.start, slots.stop - slots.start)
+        if (parts := len(actions.spaces[slots.start].counts)) and actions.continuous:
             action = choices.best(action[..., : parts * actions.width], parts)
-        action = action.reshape(*spec.shape[: self._axis + 1], -1)[..., : parts or len(space.low)]
-        action = one_hot(action, space.counts[0]) if isinstance(spec, OneHot) else action
-        return action.reshape(spec.shape).to(spec.dtype)
+        action = action.reshape(*action.shape[: self._axis + 1], -1)
+        if not parts:  # the values of an agent who waits are not used, but must be in range
+            action = action.nan_to_num(neginf=0)
+        for key, spec in group.acts.items():
+            size = 1 if isinstance(spec, OneHot) else spec.shape[self._axis + 1 :].numel()
+            own, action = action[..., :size], action[..., size:]
+            own = one_hot(own, spec.shape[-1]) if isinstance(spec, OneHot) else own
+            own = own.reshape(spec.shape).to(spec.dtype)
+            yield key, own + spec.space.low if _is_whole_box(spec) else own
 
-    def _each(self) -> Iterator[tuple[Any, Any, slice]]:
-        first = 0
-        for key, spec in self._acts.items():
-            yield key, spec, slice(first, first := first + spec.shape[self._axis])
-
-    def _shown(self, step: Any) -> World:
-        batch, found = step.batch_size, self.description
-        shown = {
-            name: torch.from_numpy(x).to(step[keys.DONE].device).expand(batch + x.shape).clone()
+    def _shown(self, step: Any) -> dict[str, Any]:
+        batch, found, done = step.batch_size, self.description, step[keys.DONE]
+        shown: dict[str, Any] = {
+            name: torch.from_numpy(x).to(done.device).expand(batch + x.shape).clone()
             for name, x in blank(found).items()
         }
-        for key, _, slots in self._each():
-            group = step[keys.path(key)[:-1]]
-            arrays = [self._observed(group, key, name) for name in self._sees[key]]
-            for agent, slot in enumerate(range(slots.start, slots.stop)):
-                own = [array.select(self._axis, agent) for array in arrays]
-                self._flattener.write(slot, own, shown["observation"][..., slot, :])
-            alive = group.get("alive", group.get("mask", None))
-            if "mask" in group and keys.TRUNCATED in group:
-                # PettingZoo's mask drops those whom a time limit stops, but their value goes on.
-                stopped = group[keys.TRUNCATED] & ~group[keys.TERMINATED]
-                alive = alive | (stopped.view_as(alive) & step[keys.DONE])
-            shown["alive"][..., slots] = True if alive is None else alive.reshape(*batch, -1)
-            if (reward := group.get("reward", step.get("reward", None))) is not None:
-                shown["reward"][..., slots] = reward.reshape(*batch, -1)
-            counts = found.actions.spaces[slots.start].counts
-            if counts and (mask := group.get("action_mask", None)) is not None:
-                parts = mask.bool().flatten(self._axis + 1).split(counts, -1)
-                for index, part in enumerate(parts):
-                    legal = shown["legal"][..., slots, index * found.actions.width :]
-                    legal[..., : part.shape[-1]] &= part | ~part.any(-1, keepdim=True)
-        if found.state_size:
-            shown["state"] = step[keys.STATE].reshape(*batch, -1).float()
-        done = step[keys.DONE].reshape(batch)
         shown["terminated"] = step[keys.TERMINATED].reshape(batch).clone()
-        base = getattr(self.env, "base_env", self.env)
-        if isinstance(base, VmasWrapper) and base.max_steps:  # it calls its time limit an end
-            shown["terminated"] &= (base.steps < base.max_steps).view(batch)
-        shown["truncated"] = done & ~shown["terminated"]
-        if (success := step.get(keys.SUCCESS, None)) is not None:
-            shown["success"] = success.reshape(batch).bool().clone()
-        return shown
+        if isinstance(self._base, VmasWrapper) and self._base.max_steps:
+            # It calls its time limit an end.
+            shown["terminated"] &= (self._base.steps < self._base.max_steps).view(batch)
+        shown["truncated"] = done.reshape(batch) & ~shown["terminated"]
+        common = {key: step[key] for key in SUCCESS_KEYS if key in step.keys()}  # noqa: SIM118
+        common |= step["info"].to_dict() if "info" in step.keys() else {}  # noqa: SIM118
+        infos = []
+        for group in self._groups:
+            infos += [common | own for own in self._show_group(step, group, shown)]
+        if found.state_size:
+            shown["state"] = torch.cat(
+                [step[k].reshape(*batch, -1).float() for k in self._state], -1
+            )
+        return shown | read_batched(infos, shown["reward"][..., 0] * 0, found.origins)
 
-    def _observed(self, group: Any, key: Any, name: Any) -> Tensor:
-        full = (*keys.path(key)[:-1], *keys.path(name))
-        value, shape = group.get(name, None), self.env.observation_spec[full].shape
+    def _show_group(self, step: Any, group: _Group, shown: dict[str, Any]) -> list[dict[str, Any]]:
+        """Fill in the group's slots, and return its agents' infos."""
+        own, slots, found, axis = step[group.key], group.slots, self.description, self._axis
+
+        def flags(key: str, default: bool) -> Tensor:
+            value = own.get(key, None)
+            like = shown["alive"][..., slots]
+            return (
+                torch.full_like(like, default)
+                if value is None
+                else value.reshape(like.shape).bool()
+            )
+
+        acting = flags("alive" if "alive" in own.keys() else "mask", True)  # noqa: SIM118
+        ended, cut = flags(keys.TERMINATED, False), flags(keys.TRUNCATED, False)
+        playing = (acting | bool(self._turns)) & ~ended & ~cut
+        # The value of those whom a time limit stops goes on.
+        stopped, over = cut & ~ended, step[keys.DONE].reshape(*step.batch_size, 1)
+        shown["alive"][..., slots] = playing | (stopped & over)
+        shown["stopped"][..., slots] = stopped & ~over
+        if (reward := own.get("reward", step.get("reward", None))) is not None:
+            shown["reward"][..., slots] = reward.reshape(*step.batch_size, -1)
+        arrays = [self._observed(own, group.key, name) for name in group.sees]
+        said = own.select("info", *SUCCESS_KEYS, strict=False)
+        infos = []
+        for agent, slot in enumerate(range(slots.start, slots.stop)):
+            seen, legal = [x.select(axis, agent) for x in arrays], shown["legal"][..., slot, :]
+            self._flattener.write(slot, seen, shown["observation"][..., slot, :])
+            if group.mask and found.actions.spaces[slot].counts:
+                mask = own[group.mask].select(axis, agent).reshape(*step.batch_size, -1)
+                restrict(legal, mask, found, slot)
+            if self._turns:
+                waiting = torch.from_numpy(found.actions.waiting(slot)).to(legal.device)
+                legal.copy_(legal.where((acting | ~playing)[..., agent, None], waiting))
+            info = said[(slice(None),) * axis + (agent,)].to_dict() if said.keys() else {}
+            infos.append(info | info.pop("info", {}))
+        return infos
+
+    def _observed(self, own: Any, group: tuple[str, ...], name: Any) -> Tensor:
+        full = (*group, *keys.path(name))
+        value, shape = own.get(name, None), self.env.observation_spec[full].shape
         if value is None or value.shape != shape:
             found = "is missing" if value is None else f"has shape {tuple(value.shape)}"
             raise TaskError(f"{keys.name(full)} {found}, but its spec has {tuple(shape)}")
@@ -154,55 +217,112 @@ class Groups:
 
 
 class TorchRLGame(Game):
-    """An environment with no batch."""
+    """An environment with no batch, or with a batch of one."""
 
-    def __init__(self, make: Callable[..., Any], env: Any, image_side: int) -> None:
-        super().__init__(make, env, image_side)
-        self._groups = Groups(env, image_side)
+    def __init__(self, source: Source, env: Any) -> None:
+        super().__init__(source, env)
+        self._groups = Groups(env, source)
         self.description = self._groups.description
 
-    def reset(self, seed: int) -> Shown:
-        return {name: x.cpu().numpy() for name, x in self._groups.reset(seed).items()}
+    def begin(self, seed: int) -> Shown:
+        return self._plain(self._groups.reset(seed))
 
-    def step(self, action: np.ndarray) -> Shown:
-        shown = self._groups.step(torch.as_tensor(action, device=self.env.device))
-        return {name: x.cpu().numpy() for name, x in shown.items()}
+    def advance(self, action: np.ndarray) -> Shown:
+        chosen = torch.as_tensor(action, device=self.env.device)
+        return self._plain(self._groups.step(chosen.expand(*self.env.batch_size, *chosen.shape)))
+
+    def close(self) -> None:
+        self.env.close(raise_if_closed=False)
+
+    def _plain(self, shown: dict[str, Any]) -> Shown:
+        numbers = {name: x.item() for name, x in shown.pop("numbers").items()}
+        first = (0,) * len(self.env.batch_size)
+        return {name: x[first].cpu().numpy() for name, x in shown.items()} | {"numbers": numbers}
 
 
 class TorchRLTask(OutsideTask):
     """A batched environment, whose factory takes `num_envs` and perhaps `device`."""
 
-    def describe(self) -> Description:
-        self._groups = self._made(1)
-        return self._groups.description
+    lends = True
+
+    def describe(self) -> tuple[Description, Trial]:
+        self._by_size: dict[int, Groups] = {}
+        with blaming(self.source.name, "being made"):
+            game = TorchRLGame(self.source, self._made(1))
+        if isinstance(_unwrapped(game.env), BatchedEnvBase):  # 256 of those might be as many processes
+            self.eval_batch = None
+
+        def call(row: int, method: str, argument: object) -> Shown:
+            with blaming(self.source.name, f"{method}()"):
+                return getattr(game, method)(argument)
+
+        with closing(game):
+            found = require_limits(game.description)
+            return found, try_out(call, lambda: found, self.options.horizon)
+
+    def afresh(self) -> "TorchRLTask":
+        if self.repeatable:
+            return self
+        fresh = copy.copy(self)
+        fresh._by_size, fresh._reported = {}, Reported()
+        return fresh
 
     def close(self) -> None:
-        self._groups.env.close(raise_if_closed=False)
+        while self._by_size:
+            self._by_size.popitem()[1].env.close(raise_if_closed=False)
 
-    def restarted(self, count: int, generator: Generator) -> World:
+    def restarted(self, count: int, generator: Generator) -> dict[str, Any]:
         with blaming(self.source.name, "reset()"):
-            if self._groups.env.batch_size[0] != count:
-                self.close()
-                self._groups = self._made(count)
             (seed,) = self.seeds(1, generator)
-            groups, chosen = self._groups, self.chosen
-            return self._here(groups.reset(seed) if chosen is None else groups.reset_some(chosen))
+            if count not in self._by_size:
+                with Streams(seed):
+                    self._by_size[count] = Groups(self._made(count), self.source)
+            if self.chosen is None:
+                self._streams = Streams(seed)
+            groups = self._by_size[count]
+            with self._streams:
+                chosen = self.chosen
+                return self._here(
+                    groups.reset(seed) if chosen is None else groups.reset_some(chosen)
+                )
 
-    def stepped(self, world: World, action: Tensor) -> World:
-        with blaming(self.source.name, "step()"):
-            return self._here(self._groups.step(action.to(self._groups.env.device)))
+    def stepped(self, world: World, action: Tensor) -> dict[str, Any]:
+        groups = self._by_size[len(action)]
+        if self.chosen is not None and "masks" in self.description.origins:
+            action = self.legal_when_idle(action, groups.legal_now().to(self.device))
+        with blaming(self.source.name, "step()"), self._streams:
+            return self._here(groups.step(action.to(groups.env.device)))
 
-    def _here(self, shown: World) -> World:
-        return {name: value.to(self.device) for name, value in shown.items()}
+    def _here(self, shown: dict[str, Any]) -> dict[str, Any]:
+        return {k: self._here(v) if k == "numbers" else v.to(self.device) for k, v in shown.items()}
 
-    def _made(self, count: int) -> Groups:
+    def _made(self, count: int) -> Any:
         env = self.source.make(num_envs=count, device=self.device)
         if not self.source.takes("num_envs") or env.batch_size != (count,):
             raise InputError(
                 f"{self.source.name} must give an environment with no batch, or take num_envs and "
                 f"give a batch of that size; it gave {tuple(env.batch_size)}"
             )
-        return Groups(env, self.source.image_side)
+        return env
+
+
+def _unwrapped(env: Any) -> Any:
+    return env.base_env if isinstance(env, TransformedEnv) else env
+
+
+def _joined(spaces: list[ActionSpace]) -> ActionSpace:
+    """One agent's several actions, end to end."""
+    counts, low, high, firsts = (
+        sum((getattr(space, name) for space in spaces), ())
+        for name in ("counts", "low", "high", "firsts")
+    )
+    if counts and low:
+        raise InputError("an agent's actions must be all choices or all continuous, not both")
+    return ActionSpace(counts, low, high, firsts if len(firsts) == len(counts) else ())
+
+
+def _is_whole_box(spec: Any) -> bool:
+    return not spec.dtype.is_floating_point and hasattr(spec.space, "low")
 
 
 def _action_space(spec: Any) -> ActionSpace:
@@ -215,9 +335,12 @@ def _action_space(spec: Any) -> ActionSpace:
         )
     if type(spec) is OneHot and len(spec.shape) == 1:
         return ActionSpace((spec.shape[0],))
-    if not spec.dtype.is_floating_point:
-        raise InputError(f"an action must be categorical, one-hot or floating-point, not {spec}")
+    if not hasattr(spec.space, "low"):
+        raise InputError(f"an action must be categorical, one-hot or between bounds, not {spec}")
     low, high = (bound.expand(spec.shape).cpu() for bound in (spec.space.low, spec.space.high))
+    if _is_whole_box(spec):
+        counts = (high.double() - low.double() + 1).flatten().tolist()
+        return ActionSpace(tuple(map(int, counts)), firsts=tuple(low.flatten().tolist()))
     # An unbounded spec has the ends of its type as its bounds.
     return ActionSpace.between(
         *(x.where(x.abs() < 1e30, x * torch.inf).numpy() for x in (low, high))

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import queue
+import signal
 import sys
 import threading
 import time
@@ -12,6 +13,10 @@ from commrl.envs.outside.copies import CLOSING_SECONDS, Copies, end_with_childre
 
 
 def serve() -> None:
+    # A batch system signals every process of a job, and the run needs its games in order to save.
+    # It ends them by closing their input. A handler, unlike SIG_IGN, is not handed on to children.
+    for name in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(name, lambda *_: None)
     requests, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     # Whatever a game prints or reads must not touch the messages.
     os.dup2(sys.stderr.fileno(), 1)

@@ -59,10 +59,11 @@ class Task(ABC):
     bounded_actions = True  # if not, some of those values may be any size
     action_parts: int | None = None  # it is this many choices, which share `n_actions` equally
     image: tuple[int, int, int] | None = None  # an observation starts with these pixels, [H, W, C]
+    repeatable = True  # its seed decides all that an episode draws
     drops = False  # the world has `dropped`, for an episode that the simulator lost
     lends = False  # so costly to start that evaluation borrows training's, between collections
     eval_batch: int | None = EVAL_BATCH  # episodes evaluated at once; None: as in training
-    limited = True  # the horizon is the task's own, and not a stand-in for one
+    usual_steps: int | None = None  # an episode's length, if the horizon only stands in for one
     skips_idle = False  # a step costs enough to repay giving it the running environments alone
     deaths = False  # a slot may be empty
     births = False  # a life may begin after the first step
@@ -122,6 +123,21 @@ class Task(ABC):
         """The first environment, after the `action` that led to it."""
         raise InputError("this task has no picture")
 
+    def steps_kept(self, max_steps: int | None = None) -> int:
+        """The steps to make room for in an episode, with its final observation."""
+        return min(self.usual_steps or self.horizon, max_steps or self.horizon) + 1
+
+    def figures(self) -> World:
+        """Any numbers that the episodes have reported since they began: each [B], NaN if not."""
+        return {}
+
+    def review(self, reward: Tensor, valid: Tensor) -> None:  # noqa: B027
+        """Check a collection's rewards [B, T, N, 1], on the steps that are `valid` [B, T]."""
+
+    def understood(self) -> list[str]:
+        """What had to be inferred about an outside task, as lines to show."""
+        return []
+
     def spaces(self) -> list[dict[str, Any]] | None:
         """For an export: how each agent's own observations and actions map to the padded ones."""
         return None
@@ -129,6 +145,10 @@ class Task(ABC):
     def how_run(self) -> dict[str, Any]:
         """What the machine decides that may change results, once the task has been reset."""
         return {}
+
+    def afresh(self) -> "Task":
+        """The task for one evaluation to borrow. If it is not this one, the caller closes it."""
+        return self
 
     def close(self) -> None:  # noqa: B027
         """Release what an outside simulator holds."""

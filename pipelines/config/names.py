@@ -14,14 +14,17 @@ LEARNERS = {
     "qmix": "Q-learning on the team's reward, with a monotonic mixer",
     "vdn": "Q-learning on the team's reward, summing the agents' values",
     "reinforce": "policy gradient with a baseline, on each agent's own return or the team's",
-    "mappo": "recurrent PPO with a central or local critic, on either return",
+    "mappo": "recurrent PPO, on either return, with a critic that reads the global state",
+    "ippo": "the same with a local critic, which reads only the agent's memory",
 }
 PRESETS = {
     "tuned": "the best settings known for the task",
     "paper": "the settings of the method's paper",
 }
 
+IDENTITY = ("method", "task", "learner", "preset")  # what picks a run's defaults
 VALUE_LEARNERS = ("qmix", "vdn")
+PPO_LEARNERS = {"central": "mappo", "local": "ippo"}  # by their critic
 SYNCHRONY_METHODS = ("gin", "curious-gin")
 # Every method and learner that go together. Value learners have only a team reward.
 PAIRS = [

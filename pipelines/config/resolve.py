@@ -1,8 +1,10 @@
 """From a method, a task and the user's changes to a `Config`."""
 
 import functools
+import json
 import tomllib
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from importlib import resources
 from pathlib import Path
@@ -10,7 +12,7 @@ from typing import Any
 
 from commrl import envs
 from commrl.core.errors import InputError, unknown_name
-from commrl.core.settings import flatten, override
+from commrl.core.settings import as_record, flatten, override
 from commrl.pipelines.config import names
 from commrl.pipelines.config.schema import Config
 from commrl.pipelines.config.sections import contradicted
@@ -36,7 +38,28 @@ def resolve(method: str, task: str, *changes: Mapping[str, Any]) -> Config:
     merged: dict[str, Any] = {}
     for layer in [*_matching("tune", identity), *layers]:
         merged |= _displaced(layer) | layer
-    return override(base, merged)
+    config = override(base, merged)
+    if config.learner in names.PPO_LEARNERS.values():  # so that the name always tells the critic
+        config = replace(config, learner=names.PPO_LEARNERS[config.pg.critic])
+    try:
+        json.dumps(as_record(config))
+    except (TypeError, ValueError) as error:
+        raise InputError(f"a run's settings must be ones that JSON can store: {error}") from None
+    return config
+
+
+def given_names(*changes: Mapping[str, Any]) -> set[str]:
+    """The settings to which `changes` give a value, which the run must then read."""
+    merged: dict[str, Any] = {}
+    for layer in map(flatten, changes):
+        merged |= _displaced(layer) | layer
+    given = (name for name, value in merged.items() if value not in (None, "none"))
+    return set(map(option_of, given)) - set(names.IDENTITY)
+
+
+def option_of(name: str) -> str:
+    """`env.config`, for `env.config.lanes`."""
+    return ".".join(name.split(".")[:2])
 
 
 def untuned(identity: Mapping[str, str]) -> Config:

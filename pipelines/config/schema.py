@@ -50,7 +50,7 @@ class Config(Settings):
             source = f"the {self.learner} learner" if self.value_based else "pg.returns team"
             raise InputError(
                 f"{self.method} cannot learn under {source}: synchrony sums to zero, so it cancels "
-                "in a team reward. Use --learner reinforce or mappo, with --pg.returns own."
+                "in a team reward. Use --learner reinforce, mappo or ippo, with --pg.returns own."
             )
         if self.method in names.SYNCHRONY_METHODS:
             if self.gin.reports == "gaussian" and self.message_width % 2:
@@ -81,21 +81,17 @@ class Config(Settings):
         return self.learner in names.VALUE_LEARNERS
 
     @property
+    def greedy(self) -> bool:
+        """Whether evaluation takes the likeliest action, as it does until a mode is chosen."""
+        return self.value_based or self.eval.greedy is not False
+
+    @property
     def source_width(self) -> int:
         return self.model.embedding if self.message.source == "observation" else self.model.width
 
     @property
     def message_width(self) -> int:
         return self.message.width or self.source_width
-
-    @property
-    def unused_sections(self) -> set[str]:
-        """The sections that this built-in method and learner never read."""
-        unused = {"own", "pg", "ppo"} if self.value_based else {"own", "q"}
-        unused |= {"ppo"} if self.learner == "reinforce" else set()
-        unused |= {"receiver"} if self.method in names.SYNCHRONY_METHODS else {"gin"}
-        talk = {"message", "gate", "receiver", "channel", "defence"}
-        return unused | (talk if self.method == "silent" else set())
 
     @property
     def schedule_frames(self) -> int:

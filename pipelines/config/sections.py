@@ -172,11 +172,14 @@ class PolicyGradient(Settings):
     returns: Literal["own", "team"] = setting("own", "whose reward an agent learns from")
     entropy: float = setting(0.01, "first weight of the entropy bonus", 0, 100)
     gaussian_entropy: float = setting(0.002, "the same, for continuous actions", 0, 100)
+    gate_entropy: float = setting(0.1, "a learned gate's entropy counts as this share of that", 0, 100)
     final_entropy_share: float = setting(1.0, "that weight ends the schedule at this share", 0, 1)
     barrier: bool = setting(False, "that bonus is for the mean log-probability, not the entropy")
     action_scale: float = setting(0.8, "first deviation of continuous actions in [-1, 1]", *SCALES)
     value_weight: float = setting(0.5, "weight of the baseline's loss", 0, 100)
-    critic: Literal["local", "central"] = setting("local", "central also reads the global state")
+    critic: Literal["local", "central"] = setting(
+        "local", "central also reads the global state; it makes ippo mappo"
+    )
     normalise: bool = setting(True, "standardise advantages over living agents' steps")
 
 
@@ -192,7 +195,9 @@ class Eval(Settings):
     episodes: int = setting(2000, "episodes in the last evaluation", 1, 10**7)
     curve_episodes: int = setting(128, "episodes in each earlier one", 1, 10**7)
     points: int = setting(20, "evaluations per schedule", 1, 10_000)
-    greedy: bool = setting(True, "take the likeliest action; value learners always do")
+    greedy: bool | None = setting(
+        None, "take the likeliest action, or sample; none: whichever does better on other episodes"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,6 +7,7 @@ action = agent.act(inbox)                  # inbox: {sender's index: payload}
 """
 
 import json
+import math
 import os
 from collections.abc import Mapping
 from functools import reduce
@@ -175,20 +176,35 @@ class Spaces:
         return flat
 
     def action(self, chosen: Any) -> Any:
-        """From `act`'s result to the task's own numbers and units: one, or a flat array."""
+        """From `act`'s result to the task's own: one number, a flat array, or nested arrays."""
         if not self._own:
             return chosen
+        flat, nesting = self._flat_action(chosen), self._own.get("nesting")
+        return flat if nesting is None else _nested(nesting, iter(np.ravel(flat)))
+
+    def _flat_action(self, chosen: Any) -> Any:
         chosen, low, high, firsts = np.ravel(chosen), self._low, self._high, self._own["firsts"]
         if len(low):
             scaled = low + (chosen[: len(low)] + 1) / 2 * (high - low)
-            return np.where(
-                np.isnan(scaled), np.fmin(np.fmax(chosen[: len(low)], low), high), scaled
+            return np.fmin(
+                np.fmax(np.where(np.isnan(scaled), chosen[: len(low)], scaled), low), high
             )
         if chosen.dtype.kind == "f":  # its teammates are continuous, so it has a value an option
             scores = np.where(self._legal, chosen, -np.inf)[: len(firsts) * self._own["width"]]
             chosen = scores.reshape(len(firsts), -1).argmax(1)
         chosen = chosen[: len(firsts)] + firsts
         return chosen if len(firsts) > 1 else chosen.item()
+
+
+def _nested(nesting: Any, values: Any) -> Any:
+    """`nesting` is dictionaries and lists of shapes, each written as in "2 3"."""
+    if isinstance(nesting, dict):
+        return {key: _nested(part, values) for key, part in nesting.items()}
+    if isinstance(nesting, list):
+        return tuple(_nested(part, values) for part in nesting)
+    shape = tuple(map(int, nesting.split()))
+    array = np.array([next(values) for _ in range(math.prod(shape))]).reshape(shape)
+    return array if shape else array.item()
 
 
 def pack(packet: Any, message: Mapping[str, Any]) -> bytes:

@@ -18,6 +18,7 @@ from commrl.components.layers import AgentLinear
 from commrl.components.links import Arbiter
 from commrl.components.packets import PACKET, Deliver, Overhear, Reach
 from commrl.components.part import as_tuple
+from commrl.components.trust import Verdict
 from commrl.core import choices, keys
 from commrl.core.errors import InputError
 from commrl.core.keys import Key
@@ -32,7 +33,8 @@ Values = dict[Key, Tensor]
 
 
 def tells_agents_apart(policy: Policy) -> bool:
-    return any(_has_own_weights(module) for module in policy.modules())
+    usual = (x for m in policy.modules() if isinstance(m, Verdict) for x in m.buffers())
+    return any(map(_has_own_weights, policy.modules())) or any(x.any() for x in usual)
 
 
 def _has_own_weights(module: nn.Module) -> bool:
@@ -53,6 +55,10 @@ def only_agent(policy: Policy, agent: int, team: int) -> Policy:
             module.agents = None
         for name, weights in list(module.named_parameters(recurse=False)):
             setattr(module, name, nn.Parameter(weights[agent].clone()))
+    for verdict in (module for module in policy.modules() if isinstance(module, Verdict)):
+        for name, usual in list(verdict.named_buffers()):
+            senders = [agent, *(other for other in range(len(usual)) if other != agent)]
+            setattr(verdict, name, usual[agent, senders][None])
     return policy.requires_grad_(False)
 
 

@@ -6,7 +6,7 @@ import math
 import shutil
 import tempfile
 import warnings
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from commrl.components.packets import Pack
 from commrl.core import keys
 from commrl.core.errors import InputError
 from commrl.core.extras import require
+from commrl.core.settings import as_record
 from commrl.envs import TaskEnv
 from commrl.pipelines.config import Config, link_sections
 from commrl.pipelines.export.stages import Agent, Stage, only_agent, tells_agents_apart
@@ -54,12 +55,12 @@ def write_export(policy: Policy, config: Config, env: TaskEnv, out: Path) -> dic
             "format": FORMAT,
             "method": config.method,
             "task": config.task,
-            "task_options": asdict(config.env),
+            "task_options": as_record(config.env),
             "agents": env.n_agents,
             "actions": env.n_actions,
             "spaces": env.task.spaces(),
             "channels": env.teams if config.channel.teams == "own" else [0] * env.n_agents,
-            "greedy": config.value_based or config.eval.greedy,
+            "greedy": config.greedy,
             "draws": agent.draws,
             "memory": {"size": size, "cleared": size - agent.lasting},
             "message": _message(agent, config),

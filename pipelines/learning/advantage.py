@@ -24,7 +24,7 @@ def advantages(
     """Advantage and value target, each [B, T, N, 1], from value [B, T + 1, N, 1]."""
     has_value, goes_on = (x.unsqueeze(-1) for x in continuation(episodes, train.bootstrap))
     reward, next_alive = rewards(episodes, train.task_weight), episodes[keys.ALIVE][:, 1:]
-    slots = members(episodes, teams)
+    slots, stopped = members(episodes, teams), torch.zeros_like(next_alive)
     if pg.returns == "team":
         reward = (team_means(reward, slots).unsqueeze(-2) * slots).sum(-3)
     else:
@@ -32,9 +32,12 @@ def advantages(
         newcomers = episodes[keys.after(keys.REWARD)][:, :-1] * episodes[keys.IS_INIT][:, 1:]
         reward = reward - train.task_weight * newcomers
         has_value = has_value & ~episodes[keys.after(keys.AGENT_TERMINATED)][:, :-1]
+        if keys.AGENT_TRUNCATED in episodes.keys(True):
+            stopped = episodes[keys.AGENT_TRUNCATED][:, 1:]
+            has_value = has_value & (~stopped | train.bootstrap)
     # Nothing trains the baseline of an empty slot, so a team's return passes straight through it.
-    trace = torch.where(next_alive, train.td_lambda, 1.0) * goes_on
-    next_value = value[:, 1:] * next_alive
+    trace = torch.where(next_alive, train.td_lambda, 1.0) * (goes_on & ~stopped)
+    next_value = value[:, 1:] * (next_alive | stopped)
     target = lambda_returns(train.reward_scale * reward, next_value, train.gamma * has_value, trace)
     advantage = target - value[:, :-1]
     if pg.normalise:

@@ -1,5 +1,6 @@
 """Replay of whole episodes."""
 
+from collections.abc import Set
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from commrl.core.keys import Key
 from commrl.envs import TaskEnv
 from commrl.pipelines.learning.episodes import from_state
 
+REWARD = keys.after(keys.REWARD)
 Steps = dict[Key, Tensor]  # each [steps, ...]
 
 
@@ -22,8 +24,8 @@ class _Layout:
 
     def __init__(self, steps: Steps) -> None:
         widest_first = sorted(steps, key=lambda key: -steps[key].itemsize)
-        self._fields = {key: (steps[key].dtype, steps[key].shape[1:]) for key in widest_first}
-        self._sizes = [dtype.itemsize * shape.numel() for dtype, shape in self._fields.values()]
+        self.fields = {key: (steps[key].dtype, steps[key].shape[1:]) for key in widest_first}
+        self._sizes = [dtype.itemsize * shape.numel() for dtype, shape in self.fields.values()]
         self._sizes.append(-sum(self._sizes) % steps[widest_first[0]].itemsize)
 
     def rows(self, steps: Steps) -> Tensor:
@@ -34,7 +36,7 @@ class _Layout:
         return rows
 
     def steps(self, rows: Tensor) -> Steps:
-        columns = zip(self._fields.items(), rows.split(self._sizes, -1), strict=False)
+        columns = zip(self.fields.items(), rows.split(self._sizes, -1), strict=False)
         return {
             key: column.view(dtype).view(*rows.shape[:-1], *shape)
             for (key, (dtype, shape)), column in columns
@@ -45,12 +47,14 @@ class EpisodeBuffer(ReplayBuffer):
     """The last `capacity` episodes, each at its own length. A sample is padded to its longest.
 
     It is refused unless it would fit with every episode as long as the time limit allows.
+    Rewards are kept as the task paid them, and sampled at the scale of the newest episodes.
     """
 
     def __init__(
         self, env: TaskEnv, capacity: int, batch_size: int, max_steps: int | None = None
     ) -> None:
-        self._steps, self._device = min(env.horizon, max_steps or env.horizon) + 1, env.device
+        self._steps, self._device = env.task.steps_kept(max_steps), env.device
+        self._reward_size: Tensor | None = None
         # 64 bytes an agent covers the action, the reward and the policy's stored draws.
         step = env.step_bytes + 64 * env.n_agents
         require_room("q.buffer", capacity, step * self._steps, env.device)
@@ -59,7 +63,7 @@ class EpisodeBuffer(ReplayBuffer):
         )
 
     def extend(self, episodes: TensorDictBase) -> Any:
-        episodes = episodes[-self.storage.max_size :]
+        episodes = episodes.exclude(keys.FIGURES)[-self.storage.max_size :]
         if not len(self):  # a faulty channel's draws may be more than was allowed
             size = episodes.bytes() // episodes.numel() * self._steps
             require_room("q.buffer", self.storage.max_size, size, self._device)
@@ -67,7 +71,23 @@ class EpisodeBuffer(ReplayBuffer):
         kept = torch.arange(episodes.shape[1], device=lengths.device) < lengths[:, None]
         rows = kept.flatten().nonzero().squeeze(1)
         steps = {k: v.flatten(0, 1).index_select(0, rows) for k, v in episodes.items(True, True)}
+        size = steps.pop(keys.REWARD_SIZE, None)
+        if len(self):
+            self._conform(steps.keys(), size)
+        if size is not None:
+            self._reward_size = size[0].clone()
+            steps[REWARD] = steps[REWARD] * self._reward_size
         return self._add(steps, lengths.tolist())
+
+    def _conform(self, recorded: Set[Key], size: Tensor | None) -> None:
+        """Bring episodes that an earlier release stored into line with those that arrive now."""
+        scaled = size is not None and self._reward_size is None
+        if scaled or not self._layout.fields.keys() <= recorded:
+            state = self.state_dict()
+            state["steps"] = steps = {k: v for k, v in state["steps"].items() if k in recorded}
+            if scaled and size is not None:
+                steps[REWARD] = steps[REWARD] * size[0]
+            self.load_state_dict(state)
 
     def _add(self, steps: Steps, lengths: list[int]) -> Any:
         """Store episodes that lie end to end. They share memory, and leave in the same order."""
@@ -77,7 +97,10 @@ class EpisodeBuffer(ReplayBuffer):
 
     def _padded(self, episodes: list[Tensor]) -> TensorDictBase:
         rows = pad_sequence(episodes, batch_first=True)
-        return TensorDict(self._layout.steps(rows), rows.shape[:2], device=rows.device)
+        steps = self._layout.steps(rows)
+        if self._reward_size is not None:
+            steps[REWARD] = steps[REWARD] / self._reward_size
+        return TensorDict(steps, rows.shape[:2], device=rows.device)
 
     def state_dict(self) -> dict[str, Any]:
         stored: list[Tensor] = self.storage[: len(self)] if len(self) else []
@@ -85,6 +108,7 @@ class EpisodeBuffer(ReplayBuffer):
             "steps": self._layout.steps(torch.cat(stored)) if stored else {},
             "lengths": list(map(len, stored)),
             "writer": self.writer.state_dict(),
+            "reward_size": self._reward_size,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -95,3 +119,5 @@ class EpisodeBuffer(ReplayBuffer):
         elif state.get("lengths"):
             self._add({k: v.to(self._device) for k, v in state["steps"].items()}, state["lengths"])
         self.writer.load_state_dict(state["writer"])
+        size = state.get("reward_size")
+        self._reward_size = None if size is None else size.to(self._device)

@@ -105,6 +105,8 @@ def _play(
         steps[-1] |= {keys.after(key): torch.zeros_like(now[key]) for key in OUTCOMES}
     lasting.state = {key: state[key] for key in sorted(policy.graph.lasting)}
     episodes = _stacked(steps) | policy.record(_stacked(acts))
+    for name, figure in env.task.figures().items():
+        episodes[keys.FIGURES, name] = figure.view(-1, 1, 1).expand(-1, len(steps), 1)
     stacked = TensorDict(episodes, [len(running), len(steps)], device=env.device)
     return stacked if running.is_cpu else trimmed(stacked)
 

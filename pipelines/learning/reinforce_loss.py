@@ -26,7 +26,7 @@ class ReinforceLoss(EpisodeLoss):
         self, policy: Policy, train: Train, pg: PolicyGradient, critic: nn.Module | None = None
     ) -> None:
         if critic is not None:
-            self.needs = (*self.needs, keys.HIDDEN)
+            self.needs = (*self.needs, policy.graph.critics_memory)
         super().__init__(policy, train)
         self._first_weight = pg.gaussian_entropy if policy.head == keys.ACTION_MEAN else pg.entropy
         self.pg, self.entropy_weight = pg, self._first_weight
@@ -41,7 +41,7 @@ class ReinforceLoss(EpisodeLoss):
         if self.critic is None:
             return outputs[keys.VALUE]
         packed, packing = outputs.packed, outputs.packing
-        inputs = packed[keys.HIDDEN], packing[keys.STATE]
+        inputs = packed[self.policy.graph.critics_memory], packing[keys.STATE]
         each = [self.on_steps(net, *inputs) for net in team_copies(self.critic)]
         central = merged(packing[keys.TEAM], each) if each[1:] else each[0]
         return packing.pad(packed[keys.VALUE] + central)

@@ -28,7 +28,8 @@ class RewardScaler:
         self._squares, self._count = self._squares + squares, self._count + count
         self._peak = max(self._peak, peak)
         size = max((self._squares / self._count) ** 0.5, self._peak / LARGEST)
-        return episodes.copy().set(key, reward / (size or 1))
+        sizes = torch.full_like(episodes[keys.VALID], size or 1, dtype=torch.float)
+        return episodes.copy().update({key: reward / (size or 1), keys.REWARD_SIZE: sizes})
 
     def state_dict(self) -> dict[str, Any]:
         return {"sums": [self._squares, self._count, self._peak]}

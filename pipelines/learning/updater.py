@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 from torch import nn
-from torch.optim import Adam, AdamW, Muon, Optimizer, RMSprop
+from torch.optim import Adam, AdamW, Optimizer, RMSprop
 
 from commrl.components import Part
-from commrl.core.compiling import say_once
-from commrl.core.errors import DivergedError
+from commrl.core.errors import DivergedError, say_once
 from commrl.pipelines.config.sections import Optim
+from commrl.pipelines.learning.muon import Muon, is_matrix
 from commrl.pipelines.policy.graph import is_ours
 from commrl.pipelines.policy.teams import TeamCopies
 
@@ -45,7 +45,8 @@ class Updater:
         }
         teams = [[p for p in rest if team.get(p, 0) == n] for n in sorted({0, *team.values()})]
         self._groups = [*teams, *(parameters for parameters, _ in apart)]
-        self._scheduled = _optimizers(rest, settings)
+        self._learned = rest
+        self._scheduled = _optimizers(rest, _biases(loss), settings)
         self.optimizers: list[Optimizer] = [
             *self._scheduled,
             *(AdamW(parameters, fused=True, **options) for parameters, options in apart),
@@ -87,25 +88,56 @@ class Updater:
         return {"optimizers": [optimizer.state_dict() for optimizer in self.optimizers]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for optimizer, saved in zip(self.optimizers, state["optimizers"], strict=True):
+        stored = state["optimizers"]
+        if any("ns_steps" in saved["param_groups"][0] for saved in stored) or (
+            len(stored) < len(self.optimizers)
+        ):
+            stored = self._from_format_1(stored)
+        for optimizer, saved in zip(self.optimizers, stored, strict=True):
             optimizer.load_state_dict(saved)
 
+    def _from_format_1(self, stored: list[Any]) -> list[Any]:
+        """torch's Muon had the 2-D weights then, and Adam the rest. Their momenta are alike."""
+        flat = [p for p in self._learned if p.ndim == 2 and is_matrix(p)]
+        held = [[p for p in self._learned if p not in set(flat)], *[flat] * bool(flat)]
+        states = {
+            weights[index]: state
+            for weights, saved in zip(held, stored, strict=False)
+            for index, state in saved["state"].items()
+        }
+        moved = [optimizer.state_dict() for optimizer in self._scheduled]
+        for optimizer, saved in zip(self._scheduled, moved, strict=True):
+            for index, weights in enumerate(_weights(optimizer)):
+                state = states.get(weights, {})
+                if isinstance(optimizer, Muon) and "exp_avg" in state:
+                    state = {"momentum_buffer": state["exp_avg"]}
+                if isinstance(optimizer, Muon) or "exp_avg" in state:
+                    saved["state"][index] = state
+        return moved + stored[len(held) :]
 
-def _optimizers(parameters: list[nn.Parameter], settings: Optim) -> list[Optimizer]:
+
+def _optimizers(
+    parameters: list[nn.Parameter], vectors: set[nn.Parameter], settings: Optim
+) -> list[Optimizer]:
     if settings.kind == "rmsprop":
         return [RMSprop(parameters, settings.lr, settings.smoothing, settings.eps, foreach=True)]
-    # Muon is for matrices; biases and thin output layers stay with Adam.
     matrices = [
-        p for p in parameters if settings.kind == "muon" and p.ndim == 2 and min(p.shape) >= 8
+        p for p in parameters if settings.kind == "muon" and is_matrix(p) and p not in vectors
     ]
     taken = set(matrices)
     adam = Adam(
         [p for p in parameters if p not in taken], settings.lr, eps=settings.eps, fused=True
     )
-    if not matrices:
-        return [adam]
-    options: dict[str, Any] = {"momentum": 0.9, "adjust_lr_fn": "match_rms_adamw"}
-    return [adam, Muon(matrices, settings.lr, settings.weight_decay, **options)]
+    return [adam, Muon(matrices, settings.lr, settings.weight_decay)] if matrices else [adam]
+
+
+def _biases(loss: nn.Module) -> set[nn.Parameter]:
+    """Separate agents' biases are the rows of one tensor, which looks like a matrix."""
+    return {p for name, p in loss.named_parameters() if name.endswith(("bias", "log_scale"))}
+
+
+def _weights(optimizer: Optimizer) -> list[nn.Parameter]:
+    return optimizer.param_groups[0]["params"]
 
 
 def _trainable(module: nn.Module) -> list[nn.Parameter]:

@@ -8,6 +8,7 @@ from commrl.components.encoders import DRIVE, Cell
 from commrl.core import keys
 from commrl.core.errors import InputError
 from commrl.core.keys import Key
+from commrl.core.reading import builds_part
 from commrl.envs import TaskEnv
 from commrl.pipelines.config import Config
 from commrl.pipelines.policy.parts import Parts
@@ -20,6 +21,7 @@ def weight_sets(config: Config, env: TaskEnv) -> int | None:
     return None if config.model.shared else env.n_agents
 
 
+@builds_part
 def senses(config: Config, env: TaskEnv) -> Module:
     """Observation → the memory's drive, by way of an embedding if `model.embedding` is set."""
     model, agents = config.model, weight_sets(config, env)
@@ -43,19 +45,22 @@ def senses(config: Config, env: TaskEnv) -> Module:
     return Chain(first, last) if model.embedding else first
 
 
+@builds_part
 def memory(config: Config, env: TaskEnv, inbox: int = 0) -> Module:
     """Drive → hidden. It hears an inbox of this width unless `message.remember` is off."""
-    hears = inbox if config.message.remember else 0
+    hears = inbox if inbox and config.message.remember else 0
     return components.Memory(
         _CELLS[config.model.memory], config.model.width, hears, weight_sets(config, env)
     )
 
 
+@builds_part
 def novelty(config: Config, obs_size: int) -> Module:
     chosen = config.novelty
     return components.RNDScorer(obs_size, chosen.width, chosen.lr, chosen.weight_decay)
 
 
+@builds_part
 def scorer(config: Config, env: TaskEnv) -> Module:
     """Observation → importance, with the salience and the curiosity bonus made from it."""
     parts = [novelty(config, env.obs_size)]
@@ -72,6 +77,7 @@ def scorer_if_needed(config: Config, env: TaskEnv) -> Module | None:
     return scorer(config, env) if uses or config.novelty.bonus else None
 
 
+@builds_part
 def gate(config: Config, env: TaskEnv) -> Module:
     """The gate that `gate.kind` names. A learned one reads the message that it would send."""
     chosen = config.gate
@@ -85,6 +91,7 @@ def gate(config: Config, env: TaskEnv) -> Module:
             reads=keys.MESSAGE,
             straight_through=config.value_based,
             target=components.RateShift(chosen.rate) if held else None,
+            entropy=0 if config.value_based else config.pg.gate_entropy,
         )
     if chosen.threshold is not None:
         return components.ThresholdGate(chosen.threshold)
@@ -92,22 +99,26 @@ def gate(config: Config, env: TaskEnv) -> Module:
     return kind(chosen.target_rate)
 
 
+@builds_part
 def receiver(config: Config, env: TaskEnv) -> Module:
     """The aggregator that `receiver.kind` names."""
     chosen = config.receiver
-    score = keys.SALIENCE if chosen.standardise else keys.IMPORTANCE
     if chosen.kind in ("mean", "mean-of-others"):
         return components.MeanInbox(include_own=chosen.kind == "mean")
     if chosen.kind == "ic3net":
         return components.IC3NetInbox()
     if chosen.kind == "importance":
-        return components.ImportanceAttention(score, chosen.count_silent)
+        return components.ImportanceAttention(_score(config), chosen.count_silent)
     source, width = _source(config)
     tarmac = components.TarMACAttention(width, chosen.signature, weight_sets(config, env), source)
     if chosen.kind == "tarmac":
         return tarmac
-    importance = components.ImportanceWeights(score, chosen.count_silent)
+    importance = components.ImportanceWeights(_score(config), chosen.count_silent)
     return components.MixedAttention(tarmac, importance, chosen.importance_share, chosen.mix)
+
+
+def _score(config: Config) -> Key:
+    return keys.SALIENCE if config.receiver.standardise else keys.IMPORTANCE
 
 
 def team(
@@ -119,12 +130,7 @@ def team(
     exchange, so it takes in this step's inbox rather than the last one's.
     """
     agents, inbox, (source, width) = weight_sets(config, env), config.message_width, _source(config)
-    speaker: list[Module] = [components.Copy(source)]
-    if config.message.width is not None:
-        speaker = [components.Projection(source, keys.MESSAGE, width, inbox, agents)]
-    if keys.received(keys.SIGNATURE) in receiver.in_keys:
-        signature = config.receiver.signature
-        speaker.append(components.Projection(source, keys.SIGNATURE, width, signature, agents))
+    speaker = _speaker(config, env, keys.received(keys.SIGNATURE) in receiver.in_keys)
     before, after = [senses(config, env)], [head(config, env, inbox)]
     if config.message.source == "memory":
         before.append(memory(config, env, inbox))
@@ -133,7 +139,7 @@ def team(
     return Parts(
         encoder=Chain(*before),
         scorer=scorer,
-        speaker=Chain(*speaker),
+        speaker=speaker,
         gate=gate,
         receiver=receiver,
         between_rounds=components.Reflection(width, inbox, agents, source),
@@ -142,11 +148,24 @@ def team(
     )
 
 
+@builds_part
+def _speaker(config: Config, env: TaskEnv, signs: bool) -> Module:
+    agents, (source, width) = weight_sets(config, env), _source(config)
+    parts: list[Module] = [components.Copy(source)]
+    if config.message.width is not None:
+        parts = [components.Projection(source, keys.MESSAGE, width, config.message.width, agents)]
+    if signs:
+        signature = config.receiver.signature
+        parts.append(components.Projection(source, keys.SIGNATURE, width, signature, agents))
+    return Chain(*parts)
+
+
 def _source(config: Config) -> tuple[Key, int]:
     key = keys.EMBEDDING if config.message.source == "observation" else keys.HIDDEN
     return key, config.source_width
 
 
+@builds_part
 def head(config: Config, env: TaskEnv, inbox: int = 0) -> Module:
     """Hidden and an inbox of this width → action, with what the run's learner trains."""
     model, agents = config.model, weight_sets(config, env)
@@ -157,7 +176,7 @@ def head(config: Config, env: TaskEnv, inbox: int = 0) -> Module:
     if env.task.continuous and config.value_based:
         raise InputError(
             f"{config.learner} needs discrete actions, and those of {config.task} are continuous; "
-            "use --learner mappo"
+            "use --learner mappo or ippo"
         )
     if config.value_based:
         q = config.q

@@ -15,7 +15,7 @@ from commrl.core.keys import Key
 from commrl.core.scanning import Scan
 from commrl.pipelines.policy.graph import OUR_PACKAGES, Graph, Node, is_ours, run
 from commrl.pipelines.policy.living import ROWS, is_living, living, living_only
-from commrl.pipelines.policy.packing import Packing, rounded_rows, rounded_up
+from commrl.pipelines.policy.packing import Packing, observing, rounded_rows, rounded_up
 from commrl.pipelines.policy.unroll import Unroll
 
 _INIT = ("fusion", "is_init")
@@ -140,7 +140,7 @@ class FusedActing:
         if fusion.births:
             values[_INIT] = now.get(keys.IS_INIT)
         if fusion.deaths:
-            values[ROWS] = rounded_rows(values[step.graph.alive] & needed.unsqueeze(-1))
+            values[ROWS] = rounded_rows(observing(now) & needed.unsqueeze(-1))
             rows = len(values[ROWS])
         run(self._early, values)
         if len(state) < len(step.carried):

@@ -8,7 +8,7 @@ value that the key has as the step begins.
 import functools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -96,6 +96,42 @@ class Graph:
         learned_from = {slot for node in self.nodes if not node.replayed for slot in node.reads}
         private = {slot(key, n) for key in widths for n in range(writes[key] + 1)} - learned_from
         self.stored = [slot for slot in drawn if slot not in private]
+        self.critics_memory = self._blind_baseline()
+
+    def _blind_baseline(self) -> Key:
+        """Keep this step's trained draws from the baseline, which would cancel their gradient.
+
+        Whatever leads from such a draw to `value` runs again, as if nothing had been heard.
+        Returns the slot of the memory without them, for a central critic.
+        """
+        writer = {slot: node for node in self.nodes for slot in node.writes}
+        scored = [n for n in self.nodes if keys.LOG_PROB in n.module.out_keys and not n.replayed]
+        told = {s for node in scored for s in node.reads if s in writer and writer[s].replayed}
+        for node in self.nodes:
+            told.update(() if told.isdisjoint(node.reads) else node.writes)
+        again: dict[Key, Node] = {}
+
+        def blind(slot: Key) -> Key:
+            if slot in told and slot not in again:
+                node = writer[slot]
+                reads: tuple[Key, ...]
+                if node.replayed or any(keys.path(read)[0] == "channel" for read in node.reads):
+                    silence = _Silence(slot)
+                    node, reads = Node(silence, silence.compute, (), (slot,), False), (slot,)
+                else:
+                    reads = tuple(map(blind, node.reads))
+                copy = replace(node, reads=reads, writes=tuple(map(_unheard, node.writes)))
+                again.update(dict.fromkeys(node.writes, copy))
+            return _unheard(slot) if slot in told else slot
+
+        value, memory = blind(keys.VALUE), blind(keys.HIDDEN)
+        heard = (keys.AGENTS, "value.heard")
+        swapped: dict[Key, Key] = {keys.VALUE: heard, value: keys.VALUE}
+        self.nodes += dict.fromkeys(again.values())
+        if value != keys.VALUE:
+            self.nodes = [_renamed(node, swapped) for node in self.nodes]
+        self.written += [memory] * (memory != keys.HIDDEN)
+        return memory
 
     def sources(self, wanted: Iterable[Key], *, replay: bool, across_steps: bool) -> list[Node]:
         """The nodes that `wanted` depends on, in order. With `replay`, stored slots are given."""
@@ -121,6 +157,24 @@ class _Pool(Part):
     def compute(self, *versions: Tensor) -> Tensor:
         total = functools.reduce(torch.add, versions)
         return total / len(versions) if self.average else total
+
+
+class _Silence(Part):
+    def __init__(self, key: Key) -> None:
+        super().__init__([key], [key])
+
+    def compute(self, like: Tensor) -> Tensor:
+        return torch.zeros_like(like)
+
+
+def _unheard(slot: Key) -> Key:
+    *group, last = keys.path(slot)
+    return (*group, f"{last}.unheard")
+
+
+def _renamed(node: Node, names: dict[Key, Key]) -> Node:
+    reads, writes = (tuple(names.get(s, s) for s in slots) for slots in (node.reads, node.writes))
+    return replace(node, reads=reads, writes=writes)
 
 
 def leaves(modules: Iterable[TensorDictModuleBase]) -> Iterator[TensorDictModuleBase]:

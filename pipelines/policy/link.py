@@ -29,8 +29,8 @@ from commrl.components.packets import (
     Unpack,
 )
 from commrl.core import keys
-from commrl.core.compiling import say_once
-from commrl.core.errors import InputError
+from commrl.core.errors import InputError, say_once
+from commrl.core.reading import overruled, unrecorded
 from commrl.envs import TaskEnv
 from commrl.pipelines.config import Config, link_sections, names
 from commrl.pipelines.policy import build
@@ -45,6 +45,7 @@ MAX_AGENTS_FOR_ALIKE = 64  # each receiver keeps a record of every pair of sende
 RARE = 0.01
 # Marks the stages' weights in a checkpoint. A stage's name also holds what its weights depend on.
 STAGE = "stage_"
+_PERFECT = {"pack", "own_gate", "gate", "meter", "as_sent", "reach", "deliver", "unpack"}
 
 Stages = Iterator[tuple[str, Module]]
 
@@ -59,6 +60,10 @@ def connect(parts: Parts, config: Config, env: TaskEnv, *, packets: bool = False
     policy = _connected(parts, config, env, packets).to(env.device)
     if not all(is_ours(node.module) for node in policy.graph.nodes):
         try_step(policy.graph, env, list(leaves([parts.channel])) if parts.channel else ())
+    with unrecorded():
+        kept = parts.rounds == config.message.rounds
+    if not kept:
+        overruled("message.rounds")
     return policy
 
 
@@ -81,24 +86,31 @@ def _connected(parts: Parts, config: Config, env: TaskEnv, packets: bool) -> Pol
 
     kind: Callable[..., Policy] = for_teams if teams > 1 else Policy
     roster = [liars.Roster(config.liars.slots)] if count else []
-    perfect = config.channel == link_sections.Channel() and not (
-        count or config.defence.active or config.value_bits or config.gate.bits is not None
-    )
-    if (perfect and not packets and teams == 1) or parts.receiver is None:
+    if parts.receiver is None:
         return parts.policy(*roster, kind=kind)
     if parts.channel is not None:
-        raise InputError("this recipe has its own channel, so no link settings, teams or export")
+        with unrecorded():
+            faulty = config.channel != link_sections.Channel() or config.defence.active
+            if faulty or count or packets or teams > 1 or config.value_bits:
+                raise InputError(
+                    "this recipe has its own channel, so no link settings, teams or export"
+                )
+        return parts.policy()
     allowance = Allowance(0, env.n_agents)
-    if config.gate.bits is not None:
+    with unrecorded():  # it is the gate that gives this effect, or does not
+        bits = config.gate.bits
+    if bits is not None:
         parts = replace(parts, gate=Chain(allowance, parts.gate))
     builder = _Builder(parts, config, env)
-    allowance.messages = (config.gate.bits or 0) / (builder.packet_bits * parts.rounds)
+    allowance.messages = (bits or 0) / (builder.packet_bits * parts.rounds)
     if 0 < allowance.messages < RARE * env.n_agents:
         say_once(
             f"A packet has {builder.packet_bits:,} bits, so gate.bits allows under {RARE:.0%} of "
             "the chances to send; channel.codebook makes packets small"
         )
-    parts = replace(parts, channel=Chain({STAGE + name: s for name, s in builder.stages()}))
+    stages = dict(builder.stages())
+    if packets or bits is not None or teams > 1 or not stages.keys() <= _PERFECT:
+        parts = replace(parts, channel=Chain({STAGE + name: s for name, s in stages.items()}))
     return parts.policy(*roster, kind=ProbingPolicy if builder.probes else kind)
 
 
@@ -112,7 +124,7 @@ class _Builder:
         self.obs_size, self.has_teams = env.obs_size, any(env.teams)
         graph = parts.policy().to(env.device).graph
         values = try_step(graph, env)
-        self.widths = {key: values[key].shape[-1] for key in graph.written}
+        self.widths = {key: values[key].shape[-1] for key in graph.written if values[key].ndim}
         self.layout = Layout({key: self.widths[key] for key in parts.payload()})
         bits = config.value_bits or BITS_PER_VALUE
         self.packet_bits = config.channel.codebook or bits * self.layout.size
@@ -132,8 +144,10 @@ class _Builder:
         if self.config.liars.count:
             yield from self._lying()
         yield from self._sending()
-        yield from self._travelling()
-        yield from self._defending()
+        defences = dict(self._defending())
+        # Where nothing reads an agent's own packet, a broadcast can stay linear in the agents.
+        yield from self._travelling(to_self=self.include_own or bool(defences))
+        yield from defences.items()
         yield "unpack", Unpack(self.layout)
 
     def _lying(self) -> Stages:
@@ -144,7 +158,9 @@ class _Builder:
             learned += "" if chosen.first is None else f"_from_{chosen.first}"
             yield learned if chosen.learn else "liar", self._liar()
             yield "forge", liars.Forge(slots, chosen.collude)
-        if chosen.inflate or chosen.kind == "inflating":
+        if chosen.kind == "inflating" or (
+            (self.bids or self.layout.scores().any()) and chosen.inflate
+        ):
             yield "inflate", liars.Inflate(slots, self.layout)
             if self.bids:
                 yield "inflate_bid", liars.Inflate(slots)
@@ -166,14 +182,14 @@ class _Builder:
 
     def _sending(self) -> Stages:
         budget, bits = self.config.channel.budget, self.config.value_bits
-        bid_bits = self.config.channel.bid_bits or bits
-        if self.bids and bid_bits:
+        bid_bits = (self.config.channel.bid_bits or bits) if self.bids else None
+        if bid_bits:
             rounding = coding.Quantiser(bid_bits, 1, key=BID, honest=keys.IMPORTANCE)
             yield f"bid_quantiser_{bid_bits}", rounding
         if budget is not None:
             yield "budget", links.Budget(budget, bid_bits or BITS_PER_VALUE)
         if bits:
-            fixed = self.bounds if self.config.gin.reports == "discrete" else None
+            fixed = self.bounds if self.reports and self.config.gin.reports == "discrete" else None
             yield f"quantiser_{bits}", coding.Quantiser(bits, self.layout.size, fixed)
         if bits := self.config.channel.codebook:
             yield f"codebook_{bits}", coding.Codebook(bits, self.layout.size)
@@ -182,7 +198,7 @@ class _Builder:
         if self.reports:  # synchrony scores what was really sent
             yield "as_sent", Unpack(self.layout, [keys.MESSAGE], reads=PACKET)
 
-    def _travelling(self) -> Stages:
+    def _travelling(self, to_self: bool) -> Stages:
         channel, size = self.config.channel, self.layout.size
         if channel.noise:
             yield "noise", distortion.Noise(channel.noise, size)
@@ -199,8 +215,6 @@ class _Builder:
         if channel.graph != "full":
             masks["graph"] = links.Wiring(links.adjacency(channel.graph, self.agents))
         yield from masks.items()
-        # Where nothing reads an agent's own packet, a broadcast can stay linear in the agents.
-        to_self = self.include_own or self.config.defence.active
         yield "reach", Reach([mask.out_keys[0] for mask in masks.values()], to_self)
         yield "deliver", Deliver(to_self)
         if self.has_teams and channel.teams == "shared":
@@ -209,7 +223,7 @@ class _Builder:
     def _defending(self) -> Stages:
         chosen, layout = self.config.defence, self.layout
         message = layout.columns.get(keys.MESSAGE, slice(None))
-        if chosen.clip is not None and layout.scores().any():
+        if layout.scores().any() and chosen.clip is not None:
             name = f"clip_{chosen.clip}".replace(".", "_")
             yield name, defences.ClipImportance(layout, chosen.clip)
         if chosen.alike or chosen.reliability:
@@ -219,8 +233,10 @@ class _Builder:
                 raise InputError(f"defence.alike allows at most {MAX_AGENTS_FOR_ALIKE} agents")
             yield "alike", trust.AlikeDiscount(self.agents, message, chosen.rate)
         if chosen.reliability:
-            scorer: trust.LeaveOneOut = trust.RuleScore(message, self.config.gin.rule)
-            if chosen.score == "kernel":
+            scorer: trust.LeaveOneOut
+            if chosen.score == "rule":
+                scorer = trust.RuleScore(message, self.config.gin.rule)
+            else:
                 scorer = trust.KernelScore(message, layout.widths.get(keys.MESSAGE, layout.size))
             weights = trust.Reliability(self.agents, scorer, chosen.rate, chosen.tolerance)
             yield "reliability", weights

@@ -51,7 +51,7 @@ class Packing:
     @functools.cached_property
     def living(self) -> tuple[Tensor, Tensor, list[int]]:
         """The living rows among all steps × N and among their time's, and each time's count."""
-        alive = self[keys.ALIVE].squeeze(-1) & self._real[:, None]
+        alive = self.pack(observing(self.episodes)).squeeze(-1) & self._real[:, None]
         times = self._times[:, None].expand_as(alive).flatten()
         slots = torch.tensor(self.sizes) * alive.shape[1]
         starts, alive = slots.cumsum(0) - slots, alive.flatten()
@@ -82,6 +82,12 @@ class Unrolled(Mapping[Key, Tensor]):
 
     def __len__(self) -> int:
         return len(self.packed)
+
+
+def observing(step: Any) -> Tensor:
+    """The living, and those whom their own time limit has just stopped, whose value is needed."""
+    stopped = step.get(keys.AGENT_TRUNCATED, None)
+    return step.get(keys.ALIVE) if stopped is None else step.get(keys.ALIVE) | stopped
 
 
 def rounded_up(count: int, most: int) -> int:

@@ -12,8 +12,7 @@ from torchrl.data import Composite, Unbounded
 from torchrl.envs import EnvBase, TensorDictPrimer
 
 from commrl.core import keys
-from commrl.core.compiling import say_once
-from commrl.core.errors import InputError
+from commrl.core.errors import InputError, say_once
 from commrl.core.keys import Key
 from commrl.pipelines.policy.fusion import (
     FusedActing,
@@ -68,6 +67,7 @@ class Policy(TensorDictModuleBase):
         urgent = [keys.ACTION, *graph.stored, *self._state_keys]
         self._acting = graph.sources(urgent, replay=False, across_steps=False)
         self._kept: list[Key] = []
+        self.gate_parts: set[nn.Module] = set()  # those that decide who speaks
         self.fusion: Fusion | None = None  # set, it has training run compiled steps
         self._attributes: list[Any] = []
         self._fused: dict[Any, Any] = {}
@@ -187,28 +187,40 @@ class Policy(TensorDictModuleBase):
     @torch.no_grad()
     def adapt(self, episodes: TensorDictBase, only: Collection[nn.Module] | None = None) -> None:
         """Update thresholds and running statistics, from these episodes under today's weights."""
-        packing = Packing(episodes)
-        values = self._adapt_plan()(packing)
+        for module, inputs in self.adapting(episodes, only).items():
+            module.adapt(*inputs)
+
+    def adaptive(self, only: Collection[nn.Module] | None = None) -> list[Node]:
+        """The calls of parts that have `adapt`, or of those among `only`."""
+        nodes = self._adaptive
+        return [n for n in nodes if only is None or any(m in only for m in n.module.modules())]
+
+    @torch.no_grad()
+    def adapting(
+        self, episodes: TensorDictBase, only: Collection[nn.Module] | None = None
+    ) -> dict[Any, list[Tensor]]:
+        """The arguments of each part's `adapt`, with all its rounds end to end."""
+        packing, nodes = Packing(episodes), self.adaptive(only)
         living = packing.pack(acting_mask(episodes)).squeeze(-1)
-        if not living.any():
-            return
+        if not (nodes and living.any()):
+            return {}
+        values = self._adapt_plan(nodes)(packing)
         calls, real = defaultdict(list), packing[keys.VALID].squeeze(-1)
-        for node in self._adaptive:
-            if only is None or any(module in only for module in node.module.modules()):
-                rows = real if getattr(node.module, "adapts_to_steps", False) else living
-                calls[node.module].append([values[slot][rows] for slot in node.reads])
-        for module, rounds in calls.items():
-            module.adapt(*map(torch.cat, zip(*rounds, strict=True)))
+        for node in nodes:
+            rows = real if getattr(node.module, "adapts_to_steps", False) else living
+            calls[node.module].append([values[slot][rows] for slot in node.reads])
+        return {m: list(map(torch.cat, zip(*each, strict=True))) for m, each in calls.items()}
 
     def adapts_from(self) -> list[Key]:
         """The keys of an episode that `adapt` reads; none if no part adapts."""
         if not self._adaptive:
             return []
-        read = [keys.VALID, keys.ALIVE, keys.IS_INIT, *self._adapt_plan().given.values()]
+        plan = self._adapt_plan(self._adaptive)
+        read = [keys.VALID, keys.ALIVE, keys.IS_INIT, *plan.given.values()]
         return list(dict.fromkeys(read))
 
-    def _adapt_plan(self) -> Unroll:
-        return self._plan([slot for node in self._adaptive for slot in node.reads], replay=False)
+    def _adapt_plan(self, nodes: list[Node]) -> Unroll:
+        return self._plan([slot for node in nodes for slot in node.reads], replay=False)
 
     def _plan(self, wanted: Sequence[Key], replay: bool, sparse: bool = False) -> Unroll:
         name = (tuple(wanted), replay, sparse)

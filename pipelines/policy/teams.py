@@ -44,7 +44,7 @@ class ByTeam(Part):
         carries = getattr(first, "carries", None)
         super().__init__([keys.TEAM, keys.ALIVE, *first.in_keys], first.out_keys, carries)
         self.copies: Any = TeamCopies(copies)
-        self.apart = apart
+        self.apart = apart and not getattr(first, "counts_all_teams", False)
         self.replayed, self.lasting = graph.is_replayed(first), getattr(first, "lasting", False)
 
     def compute(self, *inputs: Any) -> tuple[Tensor, ...]:

@@ -5,10 +5,12 @@ from torch import Tensor
 
 from commrl.components.products import has_bfloat16
 from commrl.core import keys
-from commrl.core.compiling import has_compiler, say_once
+from commrl.core.compiling import has_compiler
+from commrl.core.errors import say_once
 from commrl.core.keys import Key
+from commrl.core.reading import unrecorded
 from commrl.envs import TaskEnv
-from commrl.pipelines.config import Config
+from commrl.pipelines.config import Config, names
 from commrl.pipelines.policy.fusion import Fusion
 from commrl.pipelines.policy.graph import run
 from commrl.pipelines.policy.policy import Policy
@@ -28,10 +30,10 @@ def fusion_for(policy: Policy, config: Config, env: TaskEnv) -> Fusion | None:
     # Liars switch their gradients on and off as they train.
     if not wanted or env.device.type != "cpu" or config.liars.count:
         return None
+    precision = config.train.precision
     if not has_compiler():
         say_once("Running uncompiled, which is slower: there is no C++ compiler")
         return None
-    precision = config.train.precision
     halved = precision == "bfloat16" or (precision == "auto" and config.model.width >= WIDE)
     observation = env.observation_spec[keys.OBSERVATION].zero()
     return Fusion(
@@ -45,11 +47,12 @@ def fusion_for(policy: Policy, config: Config, env: TaskEnv) -> Fusion | None:
     )
 
 
+@unrecorded()
 def _passes(config: Config) -> float:
     """How often a frame is learned from."""
     if config.value_based:
         return config.q.updates * config.q.batch / config.train.envs
-    return config.ppo.epochs if config.learner == "mappo" else 1
+    return config.ppo.epochs if config.learner in names.PPO_LEARNERS.values() else 1
 
 
 def _shared(policy: Policy, env: TaskEnv) -> frozenset[Key]:

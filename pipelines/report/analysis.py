@@ -7,12 +7,13 @@ import numpy as np
 
 from commrl.core.errors import unknown_name
 from commrl.pipelines.report.results import Result, Results, Seeds
-from commrl.pipelines.report.statistics import (
+from commrl.pipelines.run.metrics import HEADLINE
+from commrl.pipelines.statistics import (
     Estimate,
     mean_interval,
     stratified_interquartile_mean,
+    welch_interval,
 )
-from commrl.pipelines.run.metrics import HEADLINE
 from commrl.pipelines.study.folder import variants_of
 
 SEEDS_TO_TELL = 3  # with fewer, no difference gets a verdict
@@ -92,15 +93,19 @@ def _scores(seeds: Seeds) -> dict[str, Estimate]:
 def _against(seeds: Seeds, baseline: Seeds | None) -> tuple[Estimate | None, str]:
     if baseline is None or baseline is seeds:
         return None, "baseline" if baseline else ""
-    differences = [
-        run.scores["return"] - baseline[seed].scores["return"]
+    shared = [
+        (run, baseline[seed])
         for seed, run in seeds.items()
         if seed in baseline and _episodes(run) == _episodes(baseline[seed])
     ]
-    if not differences:
+    if not shared:
         return None, "no shared episodes"
-    difference = mean_interval(differences)
-    if len(differences) < SEEDS_TO_TELL:
+    ours, theirs = ([run.scores["return"] for run in side] for side in zip(*shared, strict=True))
+    paired = all(run.repeatable for pair in shared for run in pair)
+    difference = (
+        mean_interval(np.subtract(ours, theirs)) if paired else welch_interval(ours, theirs)
+    )
+    if len(shared) < SEEDS_TO_TELL:
         return difference, "too few seeds"
     return (
         difference,
@@ -111,6 +116,7 @@ def _against(seeds: Seeds, baseline: Seeds | None) -> tuple[Estimate | None, str
 def _episodes(run: Result) -> tuple:
     """With the seed, what decides the episodes of a run's last evaluation."""
     task = {k: v for k, v in run.settings.items() if k == "task" or k.startswith("env.")}
+    task.pop("env.commrl_format_1", None)
     return task, run.scores["episodes"], run.settings["device"].partition(":")[0]
 
 
@@ -133,6 +139,8 @@ def _caveats(rows: list[Row]) -> Iterator[str]:
         f"{row.label} ({len(row.seeds)})" for row in rows if len(row.seeds) < SEEDS_TO_TRUST
     ]:
         yield f"too few seeds to tell small differences; use {SEEDS_TO_TRUST} or more: {_few(few)}."
+    if not all(run.repeatable for row in rows for run in row.seeds.values()):
+        yield "seeds do not decide this task's episodes, so its differences are not paired."
     if lied_to := [row.label for row in rows if "honest_return" in row.first.curves]:
         yield f"return and send rate are the honest agents' alone for {_few(lied_to)}."
     differing = {

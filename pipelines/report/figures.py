@@ -13,8 +13,8 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter
 
 from commrl.pipelines.report.analysis import Analysis, Row
-from commrl.pipelines.report.results import judged_return
-from commrl.pipelines.report.statistics import Estimate, mean_interval
+from commrl.pipelines.run.metrics import judged_return
+from commrl.pipelines.statistics import Estimate, mean_interval
 from commrl.pipelines.study.folder import UNSTRESSED
 
 MAX_TASKS, MAX_METHODS = 12, 20  # in a figure; the tables have all
@@ -84,7 +84,7 @@ def _kinds(
     yield (
         "difference",
         f"Difference from {analysis.baseline}",
-        "Paired by seed, on the same evaluation episodes.",
+        "Paired by seed, where seeds decide the episodes.",
         ("", "difference in return"),
         _difference,
         lambda row: row.difference is not None,

@@ -8,7 +8,7 @@ from commrl.pipelines.report import tables
 from commrl.pipelines.report.analysis import Analysis
 from commrl.pipelines.report.figures import Chart
 
-_HEAD = """<!doctype html>
+HEAD = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
@@ -29,7 +29,8 @@ img { max-width: 100%; height: auto; }
 </style>"""
 _SCORES = (
     "Means over seeds of each run's last evaluation, with 95% Student's t intervals. Differences "
-    "are paired by seed, on shared episodes, and are not corrected for multiple comparisons."
+    "are paired by seed where runs met the same episodes, and are not corrected for multiple "
+    "comparisons."
 )
 _OVERALL = (
     "Returns are scaled from 0 for each task's worst run to 1 for its best. The 95% interval is "
@@ -39,7 +40,7 @@ _PIXELS_PER_INCH = 96
 
 
 def page(title: str, analysis: Analysis, pictures: Sequence[tuple[Chart, bytes]]) -> str:
-    parts = [_HEAD, f"<title>{escape(title)}</title>", f"<h1>{escape(title)}</h1>"]
+    parts = [HEAD, f"<title>{escape(title)}</title>", f"<h1>{escape(title)}</h1>"]
     for heading, lines in {
         "Read this first": analysis.notes,
         "Failed or left out": analysis.missing,

@@ -9,12 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from commrl.core.errors import InputError
-from commrl.core.settings import flatten
 from commrl.pipelines.config import names
 from commrl.pipelines.files import read_json
-from commrl.pipelines.run.folder import FORMAT, RunFolder, code_of
+from commrl.pipelines.run.folder import RunFolder, code_of, stored_settings
 from commrl.pipelines.run.metrics import HEADLINE
-from commrl.pipelines.study.folder import STRESS, StudyFolder
+from commrl.pipelines.study.folder import STRESS, StudyFolder, current_stress
 
 # Runs that differ only in these are seeds of one experiment.
 _INCIDENTAL = ("seed", "device", "threads", "log.")
@@ -28,7 +27,8 @@ class Result:
     settings: dict[str, Any]
     scores: dict[str, float]
     curves: dict[str, list[float]]
-    stress: dict[str, dict[str, float]]
+    stress: dict[str, dict[str, Any]]
+    repeatable: bool  # its seed decided its episodes
 
     @property
     def return_type(self) -> str:
@@ -37,11 +37,6 @@ class Result:
 
 
 Seeds = dict[int, Result]
-
-
-def judged_return(scores: dict[str, float]) -> float:
-    """Under a stress with liars, the honest agents' alone."""
-    return scores.get("honest_return", scores["return"])
 
 
 @dataclass
@@ -74,7 +69,7 @@ def read_results(path: Path) -> Results:
 
 def _of_study(study: StudyFolder) -> Results:
     manifest = study.read_manifest()
-    results = Results(baseline=manifest.get("baseline"))
+    results, rows = Results(baseline=manifest.get("baseline")), defaultdict(list)
     for run in manifest["runs"]:
         try:
             arena, label, seed, folder = (str(run[k]) for k in ("arena", "label", "seed", "folder"))
@@ -87,7 +82,16 @@ def _of_study(study: StudyFolder) -> Results:
             cause = error.read_text(encoding="utf-8").strip().rpartition("\n")[2]
             results.missing.append(f"{name} failed: {cause}")
         for result in _read(study.path / folder, name, results, explained=error.is_file()):
-            results.add(arena, label, result)
+            rows[arena, label].append(result)
+    for (arena, label), runs in rows.items():
+        # One may have been extended, or trained under other defaults. It gets a row of its own.
+        unlike = _varying(runs)
+        values = [repr([run.settings.get(key) for key in unlike]) for run in runs]
+        usual, kinds = max(values, key=values.count), list(dict.fromkeys(values))
+        for run, own in zip(runs, values, strict=True):
+            other = f"{label} variant={kinds.index(own)}"
+            other = _named(label, unlike, run) if len(unlike) <= _MAX_SHOWN else other
+            results.add(arena, label if own == usual else other, run)
     return results
 
 
@@ -101,9 +105,9 @@ def _of_loose_runs(path: Path) -> Results:
         on_task = [result for (t, _), others in kinds.items() if t == task for _, result in others]
         of_task = [key for key in _varying(on_task) if key.startswith("env.")]
         of_method = [key for key in _varying([result for _, result in runs]) if key not in of_task]
-        labels: dict[tuple, str] = {}
+        labels: dict[str, str] = {}
         for name, result in runs:
-            values = tuple(result.settings.get(key) for key in of_method)
+            values = repr([result.settings.get(key) for key in of_method])
             # Too many differences to list: the first such run lends its name.
             listed = _named(method, of_method, result) if len(of_method) <= _MAX_SHOWN else name
             if not results.add(
@@ -138,8 +142,7 @@ def _read(path: Path, name: str, results: Results, explained: bool = False) -> I
                 results.missing.append(f"{name} {state}")
             return
         record = read_json(folder.config)
-        if record["format"] > FORMAT:
-            raise InputError(f"it has format {record['format']}; upgrade commrl")
+        settings = stored_settings(record) | {"recipe": record["recipe"]}
         with folder.metrics.open(newline="", encoding="utf-8-sig") as file:
             header, *rows = filter(None, csv.reader(file))
         curves = {
@@ -153,11 +156,16 @@ def _read(path: Path, name: str, results: Results, explained: bool = False) -> I
                 summary[f"honest_{figure}"],
                 curves[f"honest_{figure}"],
             )
+        summary["success"] = math.nan if summary["success"] is None else summary["success"]
         scores = {key: float(summary[key]) for key in (*HEADLINE, "frames", "episodes")}
-        settings = flatten(record["settings"]) | {"recipe": record["recipe"]}
         settings["code"] = code_of(folder.recipe) if folder.recipe.is_file() else None
         if not {"frames", "return"} <= curves.keys():
             raise InputError(f"{folder.metrics.name} lacks frames or return")
-        yield Result(settings, scores, curves, read_json(path / STRESS))
+        stress = current_stress(path, summary["frames"], settings)
+        if len(stress) < len(read_json(path / STRESS)):
+            results.missing.append(
+                f"{name} has trained on since its stress was measured; sweep again"
+            )
+        yield Result(settings, scores, curves, stress, summary.get("repeatable", True))
     except (OSError, ValueError, KeyError, TypeError, csv.Error) as error:
         results.missing.append(f"{name} cannot be read: {error}")

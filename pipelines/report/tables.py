@@ -7,9 +7,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from commrl.pipelines.report.analysis import Analysis
-from commrl.pipelines.report.results import judged_return
-from commrl.pipelines.report.statistics import Estimate
-from commrl.pipelines.run.metrics import HEADLINE
+from commrl.pipelines.run.metrics import HEADLINE, judged_return
+from commrl.pipelines.statistics import Estimate
 
 Table = list[list[str]]  # the headings, then the rows
 
@@ -39,7 +38,7 @@ def final_scores(analysis: Analysis) -> Table:
     for row in analysis.rows:
         mean = {name: estimate.value for name, estimate in row.scores.items()}
         cells = [row.arena, row.label, str(len(row.seeds)), interval(row.scores["return"])]
-        cells += [f"{mean['success']:.3f}", f"{mean['send_rate']:.3f}"]
+        cells += [f"{mean['success']:.3f}".replace("nan", ""), f"{mean['send_rate']:.3f}"]
         cells += [f"{mean['bits_per_step']:,.1f}", interval(row.difference), row.verdict]
         table.append(cells[: len(table[0])])
     return table
@@ -97,4 +96,4 @@ def _csv(rows: Iterable[Sequence[Any]]) -> str:
 def _cell(value: Any) -> Any:
     if isinstance(value, str):  # a spreadsheet would run these as formulas
         return f"'{value}" if value.lstrip().startswith(("=", "+", "-", "@")) else value
-    return "" if math.isnan(value) else value
+    return "" if value is None or math.isnan(value) else value

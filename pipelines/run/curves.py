@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import IO
+from typing import IO, Any
 
 PANELS = {
     "return": "return",
@@ -16,7 +16,7 @@ PANELS = {
 }
 
 
-def draw(file: IO[bytes], rows: Sequence[Mapping[str, float]], title: str) -> None:
+def draw(file: IO[bytes], rows: Sequence[Mapping[str, Any]], title: str) -> None:
     """Write a PNG with one panel per figure that the run has."""
     # Imported here because it is slow, and `eval` and `list` never draw.
     from matplotlib.figure import Figure
@@ -25,7 +25,7 @@ def draw(file: IO[bytes], rows: Sequence[Mapping[str, float]], title: str) -> No
     panels = {
         label: {"evaluation": name, "training": f"train/{name}"}
         for name, label in PANELS.items()
-        if name in rows[-1]
+        if rows[-1].get(name) is not None
     }
     if agents := [name for name in rows[-1] if name.startswith("synchrony/")]:
         panels["synchrony"] = {name.replace("synchrony/", "agent "): name for name in agents}
@@ -37,7 +37,8 @@ def draw(file: IO[bytes], rows: Sequence[Mapping[str, float]], title: str) -> No
     for index, (label, lines) in enumerate(panels.items()):
         axes = figure.add_subplot(height, 3, index + 1, title=label, xlabel="frames")
         for legend, name in lines.items():
-            axes.plot(frames, [row.get(name, math.nan) for row in rows], ".-", label=legend)
+            values = [math.nan if row.get(name) is None else row[name] for row in rows]
+            axes.plot(frames, values, ".-", label=legend)
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.grid(alpha=0.3)
         if index == 0 or (label == "synchrony" and len(lines) <= 5):

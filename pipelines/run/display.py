@@ -3,7 +3,7 @@
 import time
 from collections.abc import Mapping
 from datetime import timedelta
-from typing import Self
+from typing import Any, Self
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
@@ -47,8 +47,8 @@ class Display:
         self._status = f"{share:4.0%} {frames:>11,} frames {speed:>7,.0f}/s  {left} left"
         self._bar.update(self._task, completed=frames, description=self._status)
 
-    def evaluated(self, row: Mapping[str, float]) -> None:
+    def evaluated(self, row: Mapping[str, Any]) -> None:
+        success = "" if row["success"] is None else f"success {row['success']:.2f}  "
         self.say(
-            f"{self._status}  return {row['return']:.3f}  success {row['success']:.2f}  "
-            f"send rate {row['send_rate']:.2f}"
+            f"{self._status}  return {row['return']:.3f}  {success}send rate {row['send_rate']:.2f}"
         )

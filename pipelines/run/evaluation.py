@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
+from typing import Any
 
 import torch
 from tensordict import TensorDictBase
@@ -12,7 +13,8 @@ from commrl.pipelines.config import Config
 from commrl.pipelines.learning.collector import Lasting, Watcher, play
 from commrl.pipelines.policy.policy import Policy
 from commrl.pipelines.run import seeding
-from commrl.pipelines.run.metrics import Tally
+from commrl.pipelines.run.metrics import Tally, returns
+from commrl.pipelines.statistics import mean_interval
 
 BATCH_BYTES = 2**31  # of what its episodes show, at most
 REHEARSING = 32  # teams that fill a defence's records, which the rest then copy
@@ -25,12 +27,20 @@ def evaluate(
     seed: int,
     records: Lasting | None = None,
     env: TaskEnv | None = None,
-) -> dict[str, float]:
-    """Mean figures over exactly `episodes` episodes, at the end of any curriculum."""
-    tally = Tally()
-    for batch in fresh_episodes(policy, config, episodes, seed, records, env=env):
+    stream: int = seeding.EVALUATION,
+) -> dict[str, Any]:
+    """Mean figures over exactly `episodes` episodes, at the end of any curriculum.
+
+    `return_interval` is the 95% t interval over those episodes, or None for a single one.
+    """
+    tally, each = Tally(), []
+    for batch in fresh_episodes(policy, config, episodes, seed, records, env=env, stream=stream):
         tally.add_episodes(batch)
-    return tally.means()
+        each += returns(batch).tolist()
+    scores, (_, low, high) = tally.means(), mean_interval(each)
+    interval = [float(low), float(high)] if len(each) > 1 else None
+    first = {"return": scores["return"], "return_interval": interval}
+    return first | scores | {"greedy": config.greedy}
 
 
 def fresh_episodes(
@@ -41,6 +51,7 @@ def fresh_episodes(
     records: Lasting | None = None,
     watch: Watcher | None = None,
     env: TaskEnv | None = None,
+    stream: int = seeding.EVALUATION,
 ) -> Iterator[TensorDictBase]:
     """Batches of evaluation episodes. A defence starts from a copy of `records`, or a rehearsal.
 
@@ -50,17 +61,24 @@ def fresh_episodes(
         if env is None:
             with seeding.borrowed_generators():
                 env = stack.enter_context(closing(seeding.make_env(config, 1)))
+        if (task := env.task.afresh()) is not env.task:
+            env = stack.enter_context(closing(TaskEnv(task, 1, 0)))
         if records is None:
-            records = Lasting()
-            for index in range(config.defence.warmup if policy.graph.lasting else 0):
-                stream = (seed, seeding.REHEARSAL, index)
-                play_apart(policy, config, env, REHEARSING, stream, records)
+            records = rehearsed(policy, config, env, seed, seeding.REHEARSAL)
         lasting, index = Lasting(), 0
         lasting.state = {key: x[torch.arange(BATCH) % len(x)] for key, x in records.state.items()}
         while episodes:
-            stream = (seed, seeding.EVALUATION, index)
-            yield (batch := play_apart(policy, config, env, episodes, stream, lasting, watch))
+            batch = play_apart(policy, config, env, episodes, (seed, stream, index), lasting, watch)
+            yield batch
             episodes, index = episodes - len(batch), index + 1
+
+
+def rehearsed(policy: Policy, config: Config, env: TaskEnv, seed: int, stream: int) -> Lasting:
+    """The records that a defence has after its warm-up."""
+    records = Lasting()
+    for index in range(config.defence.warmup if policy.graph.lasting else 0):
+        play_apart(policy, config, env, REHEARSING, (seed, stream, index), records)
+    return records
 
 
 def play_apart(
@@ -77,7 +95,7 @@ def play_apart(
     It has a new environment, but borrows the simulator of `like` if that is costly to start.
     """
     seed, name, index = stream
-    fitting = max(1, BATCH_BYTES // (like.step_bytes * (like.horizon if like.task.limited else 1)))
+    fitting = max(1, BATCH_BYTES // (like.step_bytes * like.task.steps_kept()))
     count = min(most, BATCH, fitting, like.task.eval_batch or config.train.envs)
     with seeding.borrowed_generators(), ExitStack() as stack:
         if like.task.lends:
@@ -86,5 +104,4 @@ def play_apart(
             env = stack.enter_context(closing(seeding.make_env(config, count)))
         env.set_seed(seeding.derive(seed, name, index))
         seeding.seed_globally(seeding.derive(seed, name + 1, index))
-        explore = not (config.value_based or config.eval.greedy)
-        return play(env, policy, explore, lasting=lasting, watch=watch)
+        return play(env, policy, not config.greedy, lasting=lasting, watch=watch)

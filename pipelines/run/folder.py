@@ -6,18 +6,18 @@ import hashlib
 import io
 import json
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from commrl.core.errors import InputError
-from commrl.core.settings import flatten, override
-from commrl.pipelines.config import Config
+from commrl.core.settings import as_record, flatten, override
+from commrl.envs.outside import finding, options
+from commrl.pipelines.config import Config, names
 from commrl.pipelines.config.resolve import read_small, untuned
-from commrl.pipelines.files import Folder, replacing, versions, write_json
+from commrl.pipelines.files import Folder, as_json, replacing, versions, write_json, write_together
 from commrl.pipelines.run import archive
 
-FORMAT = 1
+FORMAT = 2
 
 
 class RunFolder(Folder):
@@ -37,9 +37,13 @@ class RunFolder(Folder):
             hint = ", or continue that run with `commrl resume`" if self.config.exists() else ""
             raise InputError(f"{self.path} is already in use; choose another --out{hint}")
 
-    def write_config(self, config: Config, recipe: str | None) -> None:
-        record = {"format": FORMAT, "recipe": recipe, "settings": asdict(config)}
-        write_json(self.config, record | {"versions": versions()})
+    def write_config(
+        self, config: Config, recipe: str | None, summary: Mapping[str, Any] | None = None
+    ) -> None:
+        """With a `summary`, both files change or neither does."""
+        record = {"format": FORMAT, "recipe": recipe, "settings": as_record(config)}
+        files = {self.summary: as_json(summary)} if summary else {}
+        write_together(files | {self.config: as_json(record | {"versions": versions()})})
 
     def read_config(self) -> tuple[Config, str | None]:
         """The run's settings, and the file name of the user's recipe if it had one."""
@@ -47,13 +51,7 @@ class RunFolder(Folder):
             raise InputError(f"{self.path} is not a run folder: it has no {self.config.name}")
         try:
             record = json.loads(read_small(self.config))
-            if record["format"] > FORMAT:
-                raise InputError(f"it has format {record['format']}; upgrade commrl to open it")
-            settings = flatten(record["settings"])
-            identity = {
-                name: settings.pop(name) for name in ("method", "task", "learner", "preset")
-            }
-            return override(untuned(identity), settings), record["recipe"]
+            return config_from(stored_settings(record)), record["recipe"]
         except InputError as error:
             raise InputError(f"cannot open {self.config}: {error}") from None
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
@@ -82,7 +80,13 @@ class RunFolder(Folder):
             raise InputError(f"{self.path} has no checkpoint")
         return archive.read(self.checkpoint, only)
 
-    def write_metrics(self, rows: Sequence[Mapping[str, float]]) -> None:
+    def read_mode(self) -> bool:
+        """Whether the run's latest evaluation took the likeliest action."""
+        rows = self.read_checkpoint(["history"])["history"]["rows"]
+        return rows[-1]["greedy"] if rows and "greedy" in rows[-1] else self.read_config()[0].greedy
+
+    def write_metrics(self, rows: Sequence[Mapping[str, Any]]) -> None:
+        rows = list(map(as_numbers, rows))
         text = io.StringIO()
         writer = csv.DictWriter(text, list(dict.fromkeys(name for row in rows for name in row)))
         writer.writeheader()
@@ -92,6 +96,32 @@ class RunFolder(Folder):
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         write_json(self.summary, summary)
+
+
+def stored_settings(record: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings in a `config.json` of any format, by today's dotted names."""
+    if record["format"] > FORMAT:
+        raise InputError(f"it has format {record['format']}; upgrade commrl to open it")
+    settings = dict(record["settings"])
+    if record["format"] == 1:
+        settings["pg"] = settings["pg"] | {"gate_entropy": 0.0}
+        if finding.is_outside(settings["task"]):
+            settings["env"] = options.from_format_1(settings["env"])
+    return flatten(settings)
+
+
+def config_from(settings: Mapping[str, Any]) -> Config:
+    """From every setting's value, with no regard to today's tuned defaults."""
+    rest = flatten(settings)
+    return override(untuned({name: rest.pop(name) for name in names.IDENTITY}), rest)
+
+
+def as_numbers(row: Mapping[str, Any]) -> dict[str, Any]:
+    """A row for a table or a logger: the interval has two columns, and a missing figure is None."""
+    low, high = row.get("return_interval") or (None, None)
+    numbers = {k: int(v) if isinstance(v, bool) else v for k, v in row.items()}
+    numbers.pop("return_interval", None)
+    return numbers | {"return_low": low, "return_high": high}
 
 
 def code_of(recipe: Path) -> str:

@@ -7,9 +7,10 @@ from contextlib import suppress
 from typing import Any
 
 import psutil
+from torch import Tensor
 
 from commrl.pipelines.config import Config
-from commrl.pipelines.files import replacing
+from commrl.pipelines.files import replacing, unless_held_open
 from commrl.pipelines.run import curves
 from commrl.pipelines.run.folder import RunFolder
 from commrl.pipelines.run.metrics import Tally
@@ -34,8 +35,10 @@ class History:
         self.config, self._started = config, started
         self.run_id = uuid.uuid4().hex[:12]
         self.frames = 0
-        self.rows: list[dict[str, float]] = []
+        self.rows: list[dict[str, Any]] = []
         self.training = Tally()  # since the last row
+        # The policy's values that evaluation replaces; None while it has yet to settle them.
+        self.settled: dict[str, Tensor] | None = None
         self._earlier: Clocks = (0.0, 0.0)
         self._frames_at_start = 0
         self._drawn = 0  # rows in the curves
@@ -44,7 +47,7 @@ class History:
     def finished(self) -> bool:
         return self.frames >= self.config.frames
 
-    def add_row(self, scores: dict[str, float], episodes: int) -> dict[str, float]:
+    def add_row(self, scores: dict[str, Any], episodes: int) -> dict[str, Any]:
         training = {f"train/{name}": mean for name, mean in self.training.means().items()}
         self.rows.append({"frames": self.frames, "episodes": episodes} | scores | training)
         self.training = Tally()
@@ -59,13 +62,15 @@ class History:
     def publish(self, folder: RunFolder, with_curves: bool) -> None:
         if not self.rows:
             return
-        folder.write_metrics(self.rows)
+        with unless_held_open():
+            folder.write_metrics(self.rows)
         if with_curves and self._drawn < len(self.rows):
             self._drawn, config = len(self.rows), self.config
             title = f"{config.method} on {config.task} ({config.learner}, seed {config.seed})"
-            with replacing(folder.curves) as file:
+            with unless_held_open(), replacing(folder.curves) as file:
                 curves.draw(file, self.rows, title)
-        folder.write_summary(self.summary())
+        with unless_held_open():
+            folder.write_summary(self.summary())
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -74,10 +79,12 @@ class History:
             "rows": self.rows,
             "training": self.training.state_dict(),
             "seconds": self._seconds(),
+            "settled": self.settled,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.run_id, self.frames, self.rows = state["run_id"], state["frames"], state["rows"]
+        self.settled = state.get("settled", {})  # format 1 was scored as it was trained
         self.training.load_state_dict(state["training"])
         self._earlier, self._frames_at_start = state["seconds"], self.frames
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from commrl.components.packets import is_own
 from commrl.core import keys
+from commrl.envs.outside.figures import INFO, SCORED, SUM
 from commrl.pipelines.learning.returns import members, team_means
 from commrl.pipelines.policy.policy import acting_mask
 
@@ -31,14 +32,30 @@ class Tally:
         for name, (total, count) in zip(measured, sums.view(-1, 2).tolist(), strict=True):
             self.add(name, total, count)
 
-    def means(self) -> dict[str, float]:
-        return {name: total / (count or 1) for name, (total, count) in self.totals.items()}
+    def means(self) -> dict[str, Any]:
+        """`success` is None if the task has never said whether an episode was one."""
+        means: dict[str, Any] = {}
+        for name, (total, count) in self.totals.items():
+            # An episode that never reported a number adds nothing to its sum.
+            summed = name.startswith(INFO) and name.endswith(SUM)
+            means[name] = total / ((self.totals["return"][1] if summed else count) or 1)
+        return means if means.pop(SCORED, 1) else means | {"success": None}
 
     def state_dict(self) -> dict[str, Any]:
         return dict(self.totals)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.totals = dict(state)
+
+
+def returns(episodes: TensorDictBase) -> Tensor:
+    """[B]: each episode's rewards, summed over its steps and averaged over its slots."""
+    return (episodes[keys.after(keys.REWARD)].mean(-2) * episodes[keys.VALID]).sum((1, 2))
+
+
+def judged_return(scores: Mapping[str, Any]) -> float:
+    """With liars, the honest agents' alone."""
+    return scores.get("honest_return", scores["return"])
 
 
 def _measure(episodes: TensorDictBase) -> dict[str, tuple[Tensor, Tensor]]:
@@ -48,7 +65,7 @@ def _measure(episodes: TensorDictBase) -> dict[str, tuple[Tensor, Tensor]]:
     last = (torch.arange(len(valid), device=valid.device), valid.sum((1, 2)))
     silence = torch.zeros_like(acted)
     figures = {
-        "return": (episodes[keys.after(keys.REWARD)].mean(-2) * valid, each),
+        "return": (returns(episodes), each),
         "success": (episodes[keys.SUCCESS][last], each),
         "length": (valid, each),
         "send_rate": (episodes.get(keys.SEND_RATE, silence) * acted, acted),
@@ -59,6 +76,8 @@ def _measure(episodes: TensorDictBase) -> dict[str, tuple[Tensor, Tensor]]:
         figures |= {f"team_return/{i}": (earned[:, :, i] * valid, each) for i in range(teams)}
     for name, value in episodes.get(keys.STATS, {}).items():
         figures[name] = (value[last], each)
+    for name, value in episodes.get(keys.FIGURES, {}).items():
+        figures[name] = (value[:, 0].nan_to_num(), ~value[:, 0].isnan())
     if (importance := episodes.get(keys.IMPORTANCE, None)) is not None:
         figures["importance"] = (importance * acted, acted)
     if (synchrony := episodes.get(keys.SYNCHRONY, None)) is not None:
@@ -77,4 +96,6 @@ def _measure(episodes: TensorDictBase) -> dict[str, tuple[Tensor, Tensor]]:
         figures["trust"] = (trust * (judged & ~liar.mT), judged & ~liar.mT)
         if keys.LIAR in episodes.keys(True):
             figures["trust_in_liars"] = (trust * (judged & liar.mT), judged & liar.mT)
+        given, judges = (trust * judged).sum((0, 1, 2)), judged.sum((0, 1, 2))
+        figures |= {f"trust/{i}": (given[i], judges[i]) for i in range(len(given))}
     return figures

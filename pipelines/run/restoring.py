@@ -1,7 +1,8 @@
 """A trained team's weights in a policy whose link may differ from the one that it learned on."""
 
-from collections.abc import Collection, Mapping
-from contextlib import closing
+from collections.abc import Callable, Collection, Mapping
+from contextlib import ExitStack, closing
+from dataclasses import replace
 from typing import Any
 
 from tensordict import TensorDictBase
@@ -9,34 +10,100 @@ from torch import Tensor, nn
 from torch.optim import AdamW
 
 from commrl.components import Part
+from commrl.components.liars import LearnedLiar
+from commrl.components.trust import Verdict
 from commrl.core import keys
+from commrl.core.errors import InputError
+from commrl.core.reading import Reads
+from commrl.core.settings import Settings
 from commrl.envs import TaskEnv
 from commrl.pipelines.config import Config
+from commrl.pipelines.config.link_sections import Liars
 from commrl.pipelines.learning.collector import Lasting
 from commrl.pipelines.learning.episodes import minibatches
 from commrl.pipelines.learning.returns import masked_mean
-from commrl.pipelines.policy import Policy
-from commrl.pipelines.policy.link import STAGE
+from commrl.pipelines.policy import Parts, Policy
+from commrl.pipelines.policy.link import STAGE, connect
 from commrl.pipelines.policy.policy import acting_mask
-from commrl.pipelines.run import checkpoints, seeding
-from commrl.pipelines.run.evaluation import play_apart
+from commrl.pipelines.run import checkpoints, seeding, settling
+from commrl.pipelines.run.evaluation import evaluate, play_apart
 from commrl.pipelines.run.folder import RunFolder
+from commrl.pipelines.run.gating import fit_gates
 
 CALIBRATION_PASSES, CALIBRATION_EPISODES = 3, 64
 FITTING_EPOCHS = 12
 
 
-def restore(policy: Policy, config: Config, folder: RunFolder) -> list[nn.Module]:
-    """Load the folder's weights, fit the link's new modules to the team, and return those."""
-    trained = folder.read_config()[0]
+Builder = Callable[[Config, TaskEnv], Parts]
+
+
+def assemble(config: Config, parts: Builder, packets: bool = False) -> tuple[Policy, TaskEnv]:
+    """An untrained policy, and one copy of its task."""
+    with seeding.borrowed_generators():
+        seeding.seed_globally(config.seed)  # for the weights of parts that the link adds
+        env = seeding.make_env(config, 1)
+        return connect(parts(config, env), config, env, packets=packets), env
+
+
+def unread_in_evaluation(reads: Reads, policy: Policy, config: Config, env: TaskEnv) -> set[str]:
+    """What `reads` still lacks once an episode has been played, if that should be needed."""
+    if reads.unread:
+        with reads:
+            evaluate(policy, config, min(1, config.eval.episodes), config.seed, env=env)
+    return reads.unread
+
+
+def restore(
+    policy: Policy,
+    config: Config,
+    env: TaskEnv,
+    folder: RunFolder,
+    parts: Builder,
+    to_train: bool = False,
+) -> Config:
+    """Load the folder's team, and suit it to whatever `config` changes.
+
+    The config comes back with the mode of evaluation that the run chose, unless it names one.
+    A learned liar that the folder lacks is refused, unless the caller is `to_train` it.
+    """
+    trained, state = folder.read_config()[0], folder.read_checkpoint(["policy", "history"])
     tied = trained.env != config.env and (trained.model.agent_id or not trained.model.shared)
     with checkpoints.fitting("policy", "; agent ids or separate weights fix a team's size" * tied):
-        weights, added = fitted_weights(policy, folder.read_checkpoint(["policy"])["policy"])
+        settled, greedy = state["history"].get("settled", {}), folder.read_mode()
+        weights, added = fitted_weights(policy, state["policy"] | (settled or {}))
         policy.load_state_dict(weights)
+    if not to_train and any(isinstance(module, LearnedLiar) for module in added):
+        raise InputError(
+            f"{folder.path} holds no such learned liar. Train one with `commrl attack`, or choose "
+            "another --liars.kind."
+        )
+    if config.eval.greedy is None:
+        config = settling.with_mode(config, greedy)
     if added:
-        with closing(seeding.make_env(config, 1)) as env:
-            _calibrate(policy, config, env, added)
-    return added
+        _calibrate(policy, config, env, added)
+    moved = (config.env, config.channel, config.greedy) != (trained.env, trained.channel, greedy)
+    if moved or settled is None:
+        fit_gates(policy, config, env)
+    if moved or settled is None or config.defence != trained.defence:
+        vet(policy, config, env, parts, trained.env)
+    return config
+
+
+def vet(policy: Policy, config: Config, env: TaskEnv, parts: Builder, sound: Settings) -> None:
+    """Show the defences their team in health: over this link, with no liar, on the `sound` task."""
+    if not settling.verdicts(policy):
+        return
+    with ExitStack() as stack:
+        twin, healthy = policy, replace(config, liars=Liars(), env=sound)
+        if sound != config.env:
+            with closing(seeding.make_env(healthy, 1)) as trained_on:
+                if trained_on.n_agents != env.n_agents:
+                    healthy = replace(healthy, env=config.env)
+        if healthy != config:
+            twin, env = assemble(healthy, parts)
+            stack.callback(env.close)
+            twin.load_state_dict(fitted_weights(twin, policy.state_dict())[0])
+        settling.fit_defences(policy, settling.healthy_records(twin, healthy, env))
 
 
 def fitted_weights(
@@ -48,8 +115,13 @@ def fitted_weights(
     weights = {name: x for name, x in saved.items() if f".{STAGE}" not in name or name in fresh}
     missing = [name for name in fresh if f".{STAGE}" in name and name not in saved]
     # The global state's size follows the team's, and the guess at it serves training alone.
-    guessing = tuple(path for path, part in parts.items() if keys.STATE_GUESS in part.out_keys)
-    resized = [n for n in fresh if n.startswith(guessing) and fresh[n].shape != saved[n].shape]
+    # What a defence takes as usual follows it too, and is learned again.
+    sized = tuple(
+        path
+        for path, part in parts.items()
+        if keys.STATE_GUESS in part.out_keys or isinstance(part, Verdict)
+    )
+    resized = [n for n in weights if n.startswith(sized) and fresh[n].shape != saved[n].shape]
     added = [part for path, part in parts.items() if any(n.startswith(path) for n in missing)]
     return weights | {name: fresh[name] for name in missing + resized}, list(added)
 

@@ -4,19 +4,20 @@ from commrl.components.packets import Pack, Reach
 from commrl.components.tarmac import MATCH
 from commrl.components.trust import LeaveOneOut
 from commrl.core.devices import require_room
+from commrl.core.reading import unrecorded
 from commrl.envs import TaskEnv
 from commrl.pipelines.config import Config
 from commrl.pipelines.policy import Policy
 
 
+@unrecorded()
 def require_room_to_learn(config: Config, env: TaskEnv, width: int) -> None:
     """Refuse a batch that surely cannot fit.
 
     A step keeps three copies of what it shows, and at least 12 × `width` floats an agent.
     """
-    steps = min(config.train.max_steps or env.horizon, env.horizon) + 1
+    steps = env.task.steps_kept(config.train.max_steps)
     episode, seen = 4 * steps * env.n_agents * width, 3 * steps * env.step_bytes
-    seen *= env.task.limited  # or else episodes may be far shorter than their horizon
     collected = seen + episode * (2 if config.value_based else 12)
     require_room("train.envs", config.train.envs, collected, env.device)
     if config.value_based:

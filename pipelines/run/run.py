@@ -3,57 +3,58 @@
 import math
 import shlex
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
 
+import torch
 from tensordict import TensorDictBase
 from torch import nn
-from torchrl.checkpoint import StopOnSignal
 
 from commrl.components.liars import LearnedLiar
 from commrl.core import keys
 from commrl.core.devices import tune_memory_use, using_threads
 from commrl.core.errors import CommrlError, DivergedError, InputError, TaskError
-from commrl.envs import TaskEnv
+from commrl.core.reading import Reads, UnreadError, unrecorded
 from commrl.envs.outside.finding import runs_users_code
 from commrl.pipelines.config import Config
+from commrl.pipelines.files import unless_held_open
 from commrl.pipelines.learning.calibration import Calibration
 from commrl.pipelines.learning.liar_trainer import LiarTrainer
 from commrl.pipelines.learning.scaling import RewardScaler
-from commrl.pipelines.policy import Parts
 from commrl.pipelines.policy.link import connect
 from commrl.pipelines.policy.tuning import fusion_for
-from commrl.pipelines.run import seeding
+from commrl.pipelines.run import seeding, settling
 from commrl.pipelines.run.checkpoints import Checkpoints
 from commrl.pipelines.run.display import Display
-from commrl.pipelines.run.evaluation import evaluate
 from commrl.pipelines.run.folder import RunFolder
 from commrl.pipelines.run.history import Clocks, History, clocks
-from commrl.pipelines.run.loggers import open_loggers, require_loggers
+from commrl.pipelines.run.loggers import Loggers
+from commrl.pipelines.run.restoring import Builder, unread_in_evaluation
 from commrl.pipelines.run.room import held_values, require_room_to_learn
-
-
-class Interrupted(KeyboardInterrupt):
-    """A signal or a deadline stopped the run, after it was saved."""
+from commrl.pipelines.run.scoring import Scoring
+from commrl.pipelines.stopping import Interrupted, StopRequest
 
 
 class Run:
     """Gives a recipe its env and policy, then counts, evaluates, saves and resumes around its loop.
 
-    Use it as a context manager. Nothing is written until `collections` starts, so bad settings
-    leave no folder behind. After `seconds` it saves and stops, as on a signal.
+    Use it as a context manager. Bad settings leave no folder behind, and that includes any of
+    those `given` that nothing has read by the first update. After `seconds` it saves and stops,
+    as on a signal.
     """
 
     def __init__(
         self,
         config: Config,
-        parts: Callable[[Config, TaskEnv], Parts],
+        parts: Builder,
         folder: RunFolder,
         *,
         resume: bool = False,
         recipe: str | None = None,
+        given: Collection[str] = (),
+        group: str | None = None,
         quiet: bool = False,
         started: Clocks | None = None,
         seconds: float | None = None,
@@ -62,19 +63,23 @@ class Run:
         self.history = History(config, started or clocks())
         if not resume:
             folder.require_free()
-        require_loggers(config)
-        self.config, self.folder = config, folder
-        self.env = seeding.make_env(config, config.train.envs)
-        require_room_to_learn(config, self.env, config.model.width)
-        seeding.seed_globally(seeding.derive(config.seed, seeding.TRAINING_POLICY))
-        self.policy = connect(parts(config, self.env), config, self.env)
-        require_room_to_learn(config, self.env, held_values(self.policy, self.env) // 4)
-        self.policy.fusion = fusion_for(self.policy, config, self.env)
-        self._resume, self._recipe = resume, recipe
+        self.config, self.folder, self.reads = config, folder, Reads(config, given)
+        with self.reads:
+            self._loggers = Loggers(config, group)
+            self.env = seeding.make_env(config, config.train.envs)
+            require_room_to_learn(config, self.env, config.model.width)
+            seeding.seed_globally(seeding.derive(config.seed, seeding.TRAINING_POLICY))
+            self.policy = connect(parts(config, self.env), config, self.env)
+            self.reads.keep_only(self.policy)
+            require_room_to_learn(config, self.env, held_values(self.policy, self.env) // 4)
+            self.policy.fusion = fusion_for(self.policy, config, self.env)
+            self._scoring = Scoring(self.policy, config, self.env, parts, self.history)
+        self._resume, self._recipe, self._existed = resume, recipe, folder.path.exists()
         self._display = Display(config.frames, quiet)
-        self._stack = ExitStack()
+        self._stack, self._started_it = ExitStack(), False
 
     def __enter__(self) -> Self:
+        self._stack.enter_context(self.reads)
         self._stack.enter_context(using_threads(self.config.threads))
         self._stack.callback(self.env.close)
         tune_memory_use()
@@ -82,6 +87,11 @@ class Run:
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         self._stack.close()
+        # A refusal before anything was learned must not take up the folder.
+        if self._started_it and isinstance(
+            error, UnreadError if self.history.frames else InputError
+        ):
+            self.folder.clear(keep_empty=self._existed)
         if isinstance(error, TaskError) and self.folder.checkpoint.exists():
             kept = f"The last checkpoint is kept in {self.folder.path}."
             raise TaskError(f"{error}. {kept}") from error.__cause__
@@ -104,44 +114,34 @@ class Run:
         told the share of the schedule that has passed if it, or a submodule, has `set_progress`.
         """
         history, stack = self.history, self._stack
-        objects = {"env": self.env, "policy": self.policy, **stateful}
-        frozen, liars = self.config.liars.frozen_team, None
-        if self.policy.graph.lasting:
-            objects["lasting"] = collector.lasting
-        if any(isinstance(module, LearnedLiar) for module in self.policy.modules()):
-            objects["liars"] = liars = LiarTrainer(self.policy, self.config, self.env)
-        if self.config.train.normalise_rewards:
-            objects["scaler"] = RewardScaler(self.config.train.gamma)
-        scheduled = _scheduled([liars] if frozen else objects.values())
-        calibration = Calibration(self.policy)
-        objects |= {
-            "calibration": calibration,
-            "generators": seeding.Generators(),
-            "history": history,
-        }
+        objects = self._objects(collector, stateful)
         checkpoints = Checkpoints(self.folder, self.config, objects)
-        stop = stack.enter_context(StopOnSignal())
+        stop = stack.enter_context(StopRequest())
         stack.enter_context(self.folder.locked())
         self._open(checkpoints)
-        loggers = stack.enter_context(open_loggers(self.config, self.folder.path, history.run_id))
+        stack.enter_context(self._loggers.opened(self.folder.path, history.run_id))
         stack.enter_context(self._display).begin(history.frames)
-
         batches = iter(collector)
         while not (history.finished or stop.requested):
-            for item in scheduled:
-                item.set_progress(min(1.0, history.frames / self.config.schedule_frames))
-            episodes = next(batches)
-            scaled = objects["scaler"](episodes) if "scaler" in objects else episodes
-            if liars:
-                self.log(liars.step(scaled))
-            yield scaled
-            if not frozen:
-                calibration.update(episodes)
-            self._count(episodes, loggers, objects.get("lasting"))
+            before = {name: objects[name].state_dict() for name in ("env", "generators")}
+            frames = history.frames
+            try:
+                yield from self._iteration(batches, objects)
+                if self._judged(frames) and (unread := self.reads.unread):
+                    raise UnreadError(unread, self._title)
+                if self._scoring.is_due(frames, history.frames):
+                    self._evaluate(objects.get("lasting"))
+            except TaskError:
+                # The signal that stops a whole job may end a simulator's processes first.
+                if not stop.requested or history.finished:
+                    raise
+                for name, state in before.items() if history.frames == frames else ():
+                    objects[name].load_state_dict(state)
             if time.perf_counter() > self._deadline:
                 break
             if checkpoints.due and not history.finished:
-                self._save(checkpoints)
+                with unless_held_open():
+                    self._save(checkpoints)
         self._save(checkpoints)
         if not history.finished:
             recipe = f" --recipe {shlex.quote(self._recipe)}" if self._recipe else ""
@@ -157,48 +157,109 @@ class Run:
             raise CommrlError("the recipe's train() returned before run.collections() ended")
         return self.history.summary()
 
+    @property
+    def _title(self) -> str:
+        config = self.config
+        method = Path(self._recipe).name if self._recipe else config.method
+        return f"{method} on {config.task} with {config.learner}"
+
+    def _objects(self, collector: Any, stateful: Mapping[str, Any]) -> dict[str, Any]:
+        """All that a checkpoint holds."""
+        objects = {"env": self.env, "policy": self.policy, **stateful}
+        if self.policy.graph.lasting:
+            objects["lasting"] = collector.lasting
+        if any(isinstance(module, LearnedLiar) for module in self.policy.modules()):
+            objects["liars"] = LiarTrainer(self.policy, self.config, self.env)
+        if self.config.train.normalise_rewards:
+            objects["scaler"] = RewardScaler(self.config.train.gamma)
+        frozen = self.config.liars.frozen_team
+        self._scheduled = _scheduled([objects.get("liars")] if frozen else objects.values())
+        self._first_weights = self._weights() if self.reads.unread else None
+        return objects | {
+            "calibration": Calibration(self.policy),
+            "generators": seeding.Generators(),
+            "history": self.history,
+        }
+
+    def _iteration(self, batches: Any, objects: Mapping[str, Any]) -> Iterator[TensorDictBase]:
+        """Collect, let the recipe learn, and count."""
+        history, liars, fusion = self.history, self.config.liars, self.policy.fusion
+        for item in self._scheduled:
+            item.set_progress(min(1.0, history.frames / self.config.schedule_frames))
+        # The first is never compiled, so that a fault in the settings or the code shows at once.
+        if first := not history.frames:
+            self.policy.fusion = None
+        try:
+            episodes = next(batches)
+            self.env.task.review(episodes[keys.after(keys.REWARD)], episodes[keys.VALID][..., 0])
+            scaled = objects["scaler"](episodes) if "scaler" in objects else episodes
+            if "liars" in objects:
+                self.log(objects["liars"].step(scaled))
+            yield scaled
+        finally:
+            if first:
+                self.policy.fusion = fusion
+        if not liars.frozen_team:
+            objects["calibration"].update(episodes)
+            if "lasting" in objects and not liars.count:
+                settling.fit_defences(self.policy, objects["lasting"])
+        history.settled = {} if liars.frozen_team else None
+        history.frames += int(episodes[keys.VALID].sum())
+        history.training.add_episodes(episodes)
+        self._display.advance(history.frames)
+
+    def _judged(self, frames_before: int) -> bool:
+        """True once: when `reads` has had its chance, at the first update or evaluation."""
+        if self._first_weights is None:
+            return False
+        due = self._scoring.is_due(frames_before, self.history.frames)
+        if not due and torch.equal(self._first_weights, self._weights()):
+            return False
+        self._first_weights = None
+        unread_in_evaluation(self.reads, self.policy, self.config, self.env)
+        return True
+
+    def _weights(self) -> torch.Tensor:
+        return nn.utils.parameters_to_vector(self.policy.parameters()).detach()
+
+    @unrecorded()
     def _open(self, checkpoints: Checkpoints) -> None:
-        config, folder, say = self.config, self.folder, self._display.say
+        config, folder, history, say = self.config, self.folder, self.history, self._display.say
         if not self._resume:
             folder.require_free()  # again, now that no other process can take it
+            self._started_it = True
         restored = folder.checkpoint.exists()
         if restored and (changed := checkpoints.restore()):
             say(f"Results may differ from an unbroken run's: {'; '.join(changed)}.")
         if not restored and folder.metrics.exists():
             raise InputError(f"{folder.path} has results but no checkpoint to continue from")
-        name = folder.read_config()[1] if self._resume else self._recipe and Path(self._recipe).name
-        folder.write_config(config, name)
+        stored, name = config, self._recipe and Path(self._recipe).name
+        if self._resume:
+            stored, name = folder.read_config()
+        if extended := restored and stored.frames != config.frames:
+            checkpoints.save()  # the largest file first, so that a full disk changes nothing
+        folder.write_config(config, name, history.summary() if extended and history.rows else None)
         if self._recipe:
             folder.keep_recipe(Path(self._recipe))
         if not restored:
             checkpoints.save()
+        for line in self.env.task.understood():
+            say(line)
         say(
-            f"{config.method} on {config.task} with {config.learner}, seed {config.seed}: frames "
-            f"{self.history.frames:,} to {config.frames:,}, in {folder.path}"
+            f"{self._title}, seed {config.seed}: frames {history.frames:,} to {config.frames:,}, "
+            f"in {folder.path}"
         )
 
-    def _count(self, episodes: TensorDictBase, loggers: list[Any], records: Any) -> None:
-        history, config = self.history, self.config
-        before = history.frames
-        history.frames += int(episodes[keys.VALID].sum())
-        history.training.add_episodes(episodes)
-        self._display.advance(history.frames)
-        every = max(1, config.schedule_frames // config.eval.points)
-        if history.finished or history.frames // every > before // every:
-            count = config.eval.episodes if history.finished else config.eval.curve_episodes
-            # The last evaluation must be one that `commrl eval` can repeat.
-            records = None if history.finished else records
-            scores = evaluate(self.policy, config, count, config.seed, records, self.env)
-            row = history.add_row(scores, count)
-            self._display.evaluated(row)
-            # A summary may say "finished" only once the last checkpoint is on the disk.
-            if not history.finished:
-                history.publish(self.folder, with_curves=False)
-            for logger in loggers:
-                logger.log_metrics(row, step=history.frames)
+    def _evaluate(self, records: Any) -> None:
+        row = self._scoring.add_row(records)
+        self._display.evaluated(row)
+        # A summary may say "finished" only once the last checkpoint is on the disk.
+        if not self.history.finished:
+            self.history.publish(self.folder, with_curves=False)
+        self._loggers.log(row)
 
     def _save(self, checkpoints: Checkpoints) -> None:
-        if not all(weights.isfinite().all() for weights in self.policy.parameters()):
+        if not self._weights().isfinite().all():
             raise DivergedError("training diverged: the policy's weights are not finite")
         checkpoints.save()
         self.history.publish(self.folder, with_curves=True)

@@ -3,7 +3,6 @@
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -11,11 +10,13 @@ import torch
 from torchrl.checkpoint import GlobalRNGState
 
 from commrl import envs
+from commrl.core.reading import unrecorded
+from commrl.envs.catalog import build_task
 from commrl.pipelines.config import Config
 
 TRAINING_ENV, TRAINING_POLICY = range(2)
 # Each of these seeds a task, and the number after it seeds the policy.
-EVALUATION, REHEARSAL, CALIBRATION = range(2, 8, 2)
+EVALUATION, REHEARSAL, CALIBRATION, MODE, GATES, HEALTHY = range(2, 14, 2)
 
 
 def derive(seed: int, stream: int, index: int = 0) -> int:
@@ -32,8 +33,10 @@ def seed_globally(seed: int) -> None:
 def make_env(config: Config, num_envs: int) -> envs.TaskEnv:
     """The run's task. All copies share one seed, for what a task draws once per run."""
     seed = derive(config.seed, TRAINING_ENV)
-    forms = {"compact": True, "positions": config.channel.range is not None}
-    return envs.make(config.task, num_envs, seed, config.device, **forms, **asdict(config.env))
+    with unrecorded():
+        positions = config.channel.range is not None
+    task = build_task(config.task, config.env, config.device)
+    return envs.TaskEnv(task, num_envs, seed, compact=True, positions=positions)
 
 
 @contextmanager
@@ -47,10 +50,13 @@ def borrowed_generators() -> Iterator[None]:
 
 
 class Generators(GlobalRNGState):
-    """The global generators, loadable on a machine with fewer GPUs than the one that saved them."""
+    """The global generators, loadable on a machine that lacks the devices that saved them."""
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         state = dict(state)
-        if usable := state.pop("torch_cuda", [])[: torch.cuda.device_count()]:
-            state["torch_cuda"] = usable
+        for name in ("cuda", "xpu"):
+            if usable := state.pop(f"torch_{name}", [])[: getattr(torch, name).device_count()]:
+                state[f"torch_{name}"] = usable
+        if not torch.backends.mps.is_available():
+            state.pop("torch_mps", None)
         super().load_state_dict(state)

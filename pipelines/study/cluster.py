@@ -72,7 +72,9 @@ class RayPool:
             code |= {f"recipe/{name}": content for name, content in beside.items()}
             sent = replace(job, recipe=Path("recipe", job.recipe.name))
         files = _read(folder, folder.rglob("*"))
-        task = self._task.remote(self._work, sent, code, files, self._device, SLICE_SECONDS)
+        task = self._task.remote(
+            self._work, sent, code, files, self._device, int(self._needs["CPU"]), SLICE_SECONDS
+        )
         self._running[task] = (job, folder)
 
     def wait(self, seconds: float) -> list[tuple[Job, Outcome]]:
@@ -108,14 +110,16 @@ def _require_listener(address: str) -> None:
 
 
 def _slice(
-    work: Work, job: Job, code: Files, files: Files, device: str, seconds: float
+    work: Work, job: Job, code: Files, files: Files, device: str, cores: int, seconds: float
 ) -> tuple[Outcome, Files]:
     with tempfile.TemporaryDirectory() as scratch:
         home, folder = Path(scratch, "code"), Path(scratch, "run")
         _write(home, code)
         _write(folder, files)
         job = replace(job, recipe=job.recipe and home / job.recipe)
-        return attempt(work, job, folder, home, device, seconds), _read(folder, folder.rglob("*"))
+        return attempt(work, job, folder, home, device, cores, seconds), _read(
+            folder, folder.rglob("*")
+        )
 
 
 def _read(root: Path, paths: Iterable[Path]) -> Files:

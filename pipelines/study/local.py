@@ -6,6 +6,7 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
@@ -35,36 +36,55 @@ def default_workers(threads: int, devices: Sequence[str]) -> int:
 class LocalPool:
     def __init__(self, work: Work, home: Path, size: int, devices: Sequence[str]) -> None:
         self.size, self._work, self._home, self._devices = size, work, home, devices
-        self._running: dict[Any, tuple[Job, Any, Any, str]] = {}
+        self._running: dict[Any, tuple[Job, Any, str]] = {}
         self._context = worker_context(work.__module__)
 
     def start(self, job: Job, folder: Path) -> None:
         busy = [device for *_, device in self._running.values()]
         device = min(self._devices, key=busy.count)
         answer, reply = self._context.Pipe(duplex=False)
-        arguments = (reply, self._work, job, folder, self._home, device)
+        arguments = (
+            reply,
+            self._work,
+            job,
+            folder,
+            self._home,
+            device,
+            max(1, usable_cores() // self.size),
+        )
         process = self._context.Process(target=_serve, args=arguments)
         process.start()
         reply.close()
-        self._running[process.sentinel] = (job, process, answer, device)
+        # Its pipe tells when it ends. The fork server would too, but a job's SIGTERM kills that.
+        self._running[answer] = (job, process, device)
 
     def wait(self, seconds: float) -> list[tuple[Job, Outcome]]:
         ended = []
-        for sentinel in wait(list(self._running), seconds):
-            job, process, answer, _ = self._running.pop(sentinel)
+        for answer in wait(list(self._running), seconds):
+            job, process, _ = self._running.pop(answer)
+            outcome = _last_word(answer)
             process.join()
-            try:
-                ended.append((job, answer.recv()))
-            except EOFError:
-                ended.append((job, Outcome("died", f"its process ended with {process.exitcode}")))
+            ended.append(
+                (job, outcome or Outcome("died", f"its process ended with {process.exitcode}"))
+            )
         return ended
 
     def close(self) -> None:
         """Ask the workers to save and stop, and wait for them."""
-        for _, process, _, _ in self._running.values():
-            process.terminate()
-        for _, process, _, _ in self._running.values():
+        for answer, (_, process, _) in self._running.items():
+            if not answer.poll():
+                with suppress(ProcessLookupError):
+                    os.kill(process.pid, signal.SIGTERM)
+        for answer, (_, process, _) in self._running.items():
+            _last_word(answer)
             process.join()
+
+
+def _last_word(answer: Any) -> Outcome | None:
+    try:
+        return answer.recv()
+    except EOFError:
+        return None
 
 
 def _serve(reply: Any, work: Callable[..., None], *arguments: Any) -> None:

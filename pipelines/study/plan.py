@@ -4,15 +4,18 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import product
 from pathlib import Path
 from typing import Any
 
 from commrl.core.errors import InputError, unknown_name
-from commrl.core.settings import flatten
-from commrl.pipelines.config import read_toml, resolve
+from commrl.core.reading import UnreadError
+from commrl.core.settings import OpenSettings, as_record, flatten
+from commrl.pipelines.config import Config, given_names, read_toml, resolve
+from commrl.pipelines.config.names import IDENTITY
+from commrl.pipelines.config.resolve import option_of
 from commrl.pipelines.config.sections import contradicted
 from commrl.pipelines.study.folder import variants_of
 
@@ -40,6 +43,8 @@ class Job:
     recipe: Path | None
     stress: tuple[tuple[str, Any], ...]
     group: str  # the folder of this run and its other seeds
+    # Every setting, once a sweep has fixed them: a new seed gets those of its siblings.
+    record: dict[str, Any] | None = field(default=None, compare=False)
 
     @property
     def folder(self) -> str:
@@ -55,10 +60,15 @@ class Study:
     seeds: list[int]
     baseline: str | None
     home: Path  # where the user's own files are found
+    default_stress: bool
 
     def jobs(self) -> list[Job]:
         """Seed by seed, so that a sweep cut short still compares everything."""
         return [replace(variant, seed=seed) for seed in self.seeds for variant in self.variants]
+
+
+# unread(config, recipe, names): those of the settings named that such a run would never read.
+Unread = Callable[[Config, Path | None, set[str]], set[str]]
 
 
 @dataclass(frozen=True)
@@ -68,13 +78,27 @@ class _Entry:
     settings: dict[str, Any]
     grid: dict[str, list[Any]]
     recipe: Path | None
+    # Each of its settings must be read by one of the runs in which no other takes its place.
+    given: set[str] = field(default_factory=set)
+    read: set[str] = field(default_factory=set)
 
 
-def read_study(path: Path, size: str | None = None) -> Study:
-    """Read and expand a study file, at one of its sizes. An error names the file and the key."""
+Owners = dict[str, _Entry]
+
+
+def read_study(
+    path: Path,
+    size: str | None = None,
+    unread: Unread = lambda *run: set(),
+    folder: Path | None = None,
+) -> Study:
+    """Read and expand a study file, at one of its sizes. An error names the file and the key.
+
+    `folder` holds the runs that were made from it before, if any.
+    """
     content = read_toml(path)
     try:
-        return _study(_at_size(content, size), path.resolve().parent)
+        return _study(_at_size(content, size), path.resolve().parent, unread, folder)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
 
@@ -90,7 +114,7 @@ def _at_size(content: dict[str, Any], size: str | None) -> dict[str, Any]:
     return content | chosen | {"settings": _table(content, "settings") | _table(chosen, "settings")}
 
 
-def _study(content: Mapping[str, Any], home: Path) -> Study:
+def _study(content: Mapping[str, Any], home: Path, unread: Unread, folder: Path | None) -> Study:
     _only(content, KEYS, "key")
     methods, tasks = (
         [_entry(item, kind, home) for item in _list(content, f"{kind}s")]
@@ -108,65 +132,97 @@ def _study(content: Mapping[str, Any], home: Path) -> Study:
     tests = tuple((name, x) for name, values in _grid(content, "stress").items() for x in values)
     stress = tests if "stress" in content else DEFAULT_STRESS
     variants: dict[tuple[str, str], Job] = {}
+    whole = _Entry("the study", "", shared, grid, None)
     for method, task in product(methods, tasks):
-        for job in _variants(method, task, shared, grid, seeds[0], stress):
+        for job in _variants(whole, task, method, seeds[0], stress, unread, folder):
             if variants.setdefault((job.label, job.arena), job) != job:
                 raise InputError(f"{job.label!r} on {job.arena!r} has two meanings; rename one")
+    for entry in (whole, *methods, *tasks):
+        if idle := entry.given - entry.read:
+            raise UnreadError(idle, "the study" if entry is whole else entry.name)
     labels = list(dict.fromkeys(label for label, _ in variants))
     baseline = content.get("baseline")
     if baseline is not None and not variants_of(str(baseline), labels):
         raise unknown_name("baseline", str(baseline), labels)
-    return Study(list(variants.values()), seeds, baseline, home)
+    return Study(list(variants.values()), seeds, baseline, home, "stress" not in content)
 
 
 def _variants(
-    method: _Entry,
+    whole: _Entry,
     task: _Entry,
-    shared: dict[str, Any],
-    grid: dict[str, list[Any]],
+    method: _Entry,
     seed: int,
     stress: tuple[tuple[str, Any], ...],
+    unread: Unread,
+    folder: Path | None,
 ) -> Iterator[Job]:
-    grids = grid, task.grid, method.grid
-    if any("seed" in table for table in (shared, task.settings, method.settings, *grids)):
+    entries = whole, task, method
+    if any("seed" in table for entry in entries for table in (entry.settings, entry.grid)):
         raise InputError("seed cannot be a setting; list it under seeds")
     code = hashlib.sha256(method.recipe.read_bytes()).hexdigest() if method.recipe else None
 
-    def at(points: Sequence[dict[str, Any]]) -> tuple[dict[str, Any], dict[str, Any]]:
-        """All settings at a point of each grid, and those of them that the grids decide."""
+    def at(points: Sequence[dict[str, Any]]) -> tuple[dict[str, Any], dict[str, Any], Owners]:
+        """All settings at a point of each grid, those that the grids decide, and who gave each."""
         settings: dict[str, Any] = {}
         varied: dict[str, Any] = {}
-        for fixed, point in zip((shared, task.settings, method.settings), points, strict=True):
-            for layer in (fixed, point):
+        owners: Owners = {}
+        for entry, point in zip(entries, points, strict=True):
+            for layer in (entry.settings, point):
                 unset = [name for name, value in settings.items() if value == "none"]
                 for name in {*layer, *set(contradicted(layer)).difference(unset)}:
                     settings.pop(name, None), varied.pop(name, None)
                 settings |= layer
+                owners |= dict.fromkeys(given_names(layer), entry)
             varied |= point
-        return settings, varied
+        return settings, varied, {name: owners[name] for name in given_names(settings)}
 
-    for points in product(*map(_points, grids)):
+    def group(settings: Mapping[str, Any]) -> str:
+        # Whatever decides a run's result also decides its folder, so an edited study mixes nothing.
+        meaning = {k: v for k, v in settings.items() if k not in _PLACEMENT}
+        identity = json.dumps([method.kind, task.kind, meaning, code], sort_keys=True, default=str)
+        digest = hashlib.sha256(identity.encode()).hexdigest()[:12]
+        return f"runs/{_slug(task.kind)}/{_slug(method.kind)}-{digest}"
+
+    for points in product(*(_points(entry.grid) for entry in entries)):
+        settings, varied, owners = at(points)
+        axes = set(varied) - set(IDENTITY)
+        asked = {name for name, entry in owners.items() if name not in entry.read}
         try:
-            config = resolve(method.kind, task.kind, at(points)[0])
+            config = resolve(method.kind, task.kind, settings)
+            idle = unread(config, method.recipe, asked | set(map(option_of, axes)))
         except InputError as error:
             raise InputError(f"{method.name} on {task.name}: {error}") from None
-        # A method that ignores an axis runs once, not once for each of its values.
-        unused = set() if method.recipe else config.unused_sections
-        read = [{k: v for k, v in x.items() if k.partition(".")[0] not in unused} for x in points]
-        settings, point = at(read)
+        for name in asked:
+            owners[name].given.add(name)
+            owners[name].read.update({name} - idle)
+        # A run that ignores an axis is made once, not once for each of its values.
+        read = [{k: v for k, v in x.items() if option_of(k) not in idle} for x in points]
+        settings, point, _ = at(read)
         of_task = {k: v for k, v in point.items() if k.startswith("env.") or k in task.grid}
         # A method that fixes an axis of its task still meets the others there.
         of_task |= {k: settings[k] for k in read[1] if k in settings}
         label = _name(method.name, {k: v for k, v in point.items() if k not in of_task})
         arena = _name(task.name, of_task)
-        meaning = {k: v for k, v in settings.items() if k not in _PLACEMENT}
-        # Whatever decides a run's result also decides its folder, so an edited study mixes nothing.
-        identity = json.dumps([method.kind, task.kind, meaning, code], sort_keys=True, default=str)
-        digest = hashlib.sha256(identity.encode()).hexdigest()[:12]
-        group = f"runs/{_slug(task.kind)}/{_slug(method.kind)}-{digest}"
+        # Format 1 named a folder after the settings as they were spelt.
+        place = group(settings)
+        if not (folder and (folder / place).is_dir()):
+            place = group(_by_value(settings, resolve(method.kind, task.kind, settings)))
         yield Job(
-            label, arena, seed, method.kind, task.kind, settings, method.recipe, stress, group
+            label, arena, seed, method.kind, task.kind, settings, method.recipe, stress, place
         )
+
+
+def _by_value(settings: Mapping[str, Any], config: Config) -> dict[str, Any]:
+    """One spelling for each value: 300, 300.0 and "300" are the same budget."""
+    values = flatten(as_record(config))
+    spelt = {}
+    for name, given in settings.items():
+        # To a user's own code, "7", 7 and 7.0 may all differ.
+        typed = not isinstance(getattr(config, name.partition(".")[0], None), OpenSettings)
+        value = values.get(name, given) if typed else given
+        whole = typed and isinstance(value, float) and value.is_integer()
+        spelt[name] = "none" if value is None else int(value) if whole else value
+    return spelt
 
 
 def _points(grid: dict[str, list[Any]]) -> list[dict[str, Any]]:

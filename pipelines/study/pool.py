@@ -7,8 +7,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol
 
+from commrl.core.devices import share_cores
 from commrl.core.errors import CommrlError
-from commrl.pipelines.run.run import Interrupted
+from commrl.pipelines.stopping import Interrupted
 from commrl.pipelines.study.plan import Job
 
 # work(job, folder, device, seconds): take a job to its end, or stop it after that many seconds.
@@ -33,9 +34,19 @@ class Pool(Protocol):
 
 
 def attempt(
-    work: Any, job: Job, folder: Path, home: Path, device: str, seconds: float | None = None
+    work: Any,
+    job: Job,
+    folder: Path,
+    home: Path,
+    device: str,
+    cores: int,
+    seconds: float | None = None,
 ) -> Outcome:
-    """Do a job in a worker, where the user's modules are under `home`."""
+    """Do a job in a worker, where the user's modules are under `home`.
+
+    A slow task may spread over as many processes as the job has `cores`.
+    """
+    share_cores(cores)
     logging.getLogger("torchrl").setLevel(logging.WARNING)
     sys.path.insert(0, str(home))
     try:

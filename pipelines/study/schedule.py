@@ -7,15 +7,16 @@ from datetime import timedelta
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
-from torchrl.checkpoint import StopOnSignal
 
+from commrl.core.errors import InputError
 from commrl.pipelines.files import read_json
-from commrl.pipelines.run.run import Interrupted
+from commrl.pipelines.run.folder import RunFolder
+from commrl.pipelines.stopping import Interrupted, StopRequest
 from commrl.pipelines.study.folder import StudyFolder
 from commrl.pipelines.study.plan import Job
 from commrl.pipelines.study.pool import Pool
 
-LIVES = 3  # a run whose worker dies this often has failed
+LIVES = 3  # a run whose worker dies this often, with no progress between, has failed
 
 
 def run_all(pool: Pool, jobs: Sequence[Job], folder: StudyFolder, quiet: bool) -> dict[str, str]:
@@ -26,9 +27,9 @@ def run_all(pool: Pool, jobs: Sequence[Job], folder: StudyFolder, quiet: bool) -
     progress, began = bar.add_task("", total=len(jobs)), time.perf_counter()
     waiting, running, ended = deque(jobs), 0, 0
     deaths: Counter[str] = Counter()
-    failures = {}
+    failures, reached = {}, dict[str, int]()
     console.print(f"{len(jobs)} runs to do, in {folder.path}", soft_wrap=True)
-    with StopOnSignal() as stop, bar:
+    with StopRequest() as stop, bar:
         while (waiting or running) and not stop.requested:
             for _ in range(min(len(waiting), pool.size - running)):
                 job, running = waiting.popleft(), running + 1
@@ -36,7 +37,12 @@ def run_all(pool: Pool, jobs: Sequence[Job], folder: StudyFolder, quiet: bool) -
                 pool.start(job, folder.path / job.folder)
             for job, outcome in pool.wait(0.25):
                 running -= 1
-                deaths[job.folder] += outcome.kind == "died"
+                if outcome.kind == "died":
+                    frames = _frames_saved(RunFolder(folder.path / job.folder))
+                    if frames > reached.get(job.folder, 0):
+                        reached[job.folder], deaths[job.folder] = frames, 0
+                    # The signal that stops a whole job is no fault of the run's.
+                    deaths[job.folder] += not stop.requested
                 if outcome.kind in ("paused", "died") and deaths[job.folder] < LIVES:
                     waiting.appendleft(job)
                     continue
@@ -58,3 +64,10 @@ def run_all(pool: Pool, jobs: Sequence[Job], folder: StudyFolder, quiet: bool) -
     if waiting or running:
         raise Interrupted("run the same command again to continue")
     return failures
+
+
+def _frames_saved(run: RunFolder) -> int:
+    try:
+        return run.read_checkpoint(["history"])["history"]["frames"]
+    except InputError:
+        return 0

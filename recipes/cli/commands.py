@@ -15,14 +15,14 @@ from rich.table import Table
 
 from commrl import envs
 from commrl.core.errors import CommrlError, InputError
-from commrl.core.settings import flatten, walk
+from commrl.core.settings import walk
 from commrl.pipelines.config import names, read_toml, resolve
 from commrl.pipelines.run.history import Clocks
-from commrl.pipelines.run.metrics import HEADLINE
 from commrl.recipes import api, attack
 from commrl.recipes.papers import STUDIES
 
-DISTRUSTING = 0.9
+DISTRUSTED = 0.5
+_DIAGNOSTICS = ("importance", "true_reports", "synchrony/")
 
 
 def run(args: Namespace, started: Clocks) -> None:
@@ -66,7 +66,10 @@ def _list() -> None:
         task, config = rules(options, torch.device("cpu")), resolve("immac", name)
         rows.append([name, task.n_agents, task.horizon, config.learner, f"{config.frames:,}"])
     _table(["task", "agents", "steps", "learner", "frames"], rows)
-    print("outside tasks: vmas/NAME, pettingzoo/MODULE, smac/MAP, smacv2/MAP, module:factory")
+    print(
+        "outside tasks: vmas/NAME, pettingzoo/MODULE, gymnasium/ID, smac/MAP, smacv2/MAP, "
+        "module:factory"
+    )
 
 
 def _train(args: Namespace, started: Clocks) -> None:
@@ -78,17 +81,11 @@ def _train(args: Namespace, started: Clocks) -> None:
         rows = [
             (f"--{name.replace('_', '-')}", str(value).lower(), text)
             for name, value, text in walk(config)
-            if name.partition(".")[0] not in config.unused_sections
         ]
         _table(["flag", "value", ""], rows)
         return
     if args.task is None:
         raise InputError("name a METHOD and a TASK, as in: commrl train immac blocker")
-    config = resolve(args.method, args.task, *settings)
-    given = [name for layer in settings for name in flatten(layer)]
-    unused = [name for name in given if name.partition(".")[0] in config.unused_sections]
-    if unused and not (args.quiet or args.recipe):
-        print(f"{config.method} with {config.learner} ignores {', '.join(unused)}", file=sys.stderr)
     options = {"out": args.out, "recipe": args.recipe, "quiet": args.quiet, "started": started}
     _show_scores(api.train(args.method, args.task, *settings, **options))
 
@@ -96,24 +93,11 @@ def _train(args: Namespace, started: Clocks) -> None:
 def _evaluate(args: Namespace) -> None:
     options = _given(args, "episodes", "seed", "device", "recipe", "task")
     scores = api.evaluate(args.folder, args.settings, **options)
-    if scores.get("trust", 1) < DISTRUSTING:
-        trust = f"{scores['trust']:.2f}"
-        print(
-            f"the defence's trust in honest agents is {trust}; they may be too unalike for it",
-            file=sys.stderr,
-        )
+    senders = {k.removeprefix("trust/"): v for k, v in scores.items() if k.startswith("trust/")}
+    if doubted := [f"{i} (trust {x:.2f})" for i, x in senders.items() if x < DISTRUSTED]:
+        print(f"the defence distrusts agent {', agent '.join(doubted)}", file=sys.stderr)
     if args.json:
-        shown = (
-            *HEADLINE,
-            "episodes",
-            "completed",
-            "honest_return",
-            "liar_return",
-            "trust",
-            "trust_in_liars",
-        )
-        teams = [name for name in scores if name.startswith("team_return/")]
-        print(json.dumps({name: scores[name] for name in [*shown, *teams] if name in scores}))
+        print(json.dumps({k: v for k, v in scores.items() if not k.startswith(_DIAGNOSTICS)}))
     else:
         _show_scores(scores)
 
@@ -188,7 +172,13 @@ def _printable(text: str) -> str:
 def _show_scores(scores: Mapping[str, Any]) -> None:
     width = max(map(len, scores))
     for name, value in scores.items():
-        print(f"{name:<{width}}  {f'{value:.6g}' if isinstance(value, float) else value}")
+        print(_printable(f"{name:<{width}}  {_shown(value)}".rstrip()))
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, list):
+        return " to ".join(map(_shown, value))
+    return "" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)
 
 
 def _table(headings: list[str], rows: Iterable[Iterable[Any]]) -> None:

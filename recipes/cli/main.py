@@ -1,6 +1,7 @@
 """Entry points: the `commrl` command, and a recipe run as a script."""
 
 import gc
+import io
 import sys
 import time
 from pathlib import Path
@@ -14,6 +15,8 @@ from commrl.recipes.cli.parser import parse
 def main(argv: list[str] | None = None) -> int:
     """Run a command. Exit status: 2 for bad input, 1 for another failure, 130 if interrupted."""
     started = (time.perf_counter(), 0.0)  # the CPU clock counts from the process's start
+    if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack δ, or a user's name
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         args = parse(sys.argv[1:] if argv is None else argv)
         if args.command in ("sweep", "reproduce") and not args.ray:

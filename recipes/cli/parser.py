@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from commrl.core.errors import InputError, unknown_name
+from commrl.core.settings import Flag
 from commrl.recipes.papers import STUDIES
 
 COMMANDS = {
@@ -54,7 +55,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
             continue
         if not equals and (value := next(remaining, "--")).startswith("--"):
             raise InputError(f"{flag} needs a value")
-        settings[flag.removeprefix("--")] = value
+        settings[flag.removeprefix("--")] = Flag(value)
     return _grammar().parse_args([command, *rest], argparse.Namespace(settings=settings))
 
 
@@ -108,7 +109,9 @@ def _grammar() -> Parser:
     evaluate.add_argument("--device", metavar="D", default="cpu", help="default: cpu")
     evaluate.add_argument("--json", action="store_true", help="print one JSON object")
     attack.add_argument("--liars", metavar="F", default=1, help="how many lie; default: 1")
-    attack.add_argument("--out", metavar="DIR2", required=True, help="a new or empty folder")
+    attack.add_argument(
+        "--out", metavar="DIR2", required=True, help="new, or that of a stopped attack"
+    )
     attack.add_argument("--frames", metavar="N", help="a learned liar's budget; default: 200000")
     attack.add_argument("--seed", metavar="S", help="default: the run's")
     attack.add_argument("--device", metavar="D", default="cpu", help="default: cpu")

@@ -166,7 +166,7 @@ def counted_torchrl(num_envs):
     return VmasEnv("navigation", num_envs=num_envs).append_transform(StepCounter(4))
 
 
-class Switches(Dials):
+class Switches(OneShot):
     def action_space(self, agent):
         return spaces.MultiBinary(3)
 

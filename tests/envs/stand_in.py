@@ -122,7 +122,7 @@ class EPyMARLEnv:
 
     def step(self, actions):
         self.time += 1
-        return self.get_obs(), [0.0], actions == [1], self.time == 2, {}
+        return self.get_obs(), [0.0], actions.tolist() == [1], self.time == 2, {}
 
     def get_obs(self):
         return [[1, self.seed % 7]]
@@ -132,3 +132,21 @@ class EPyMARLEnv:
 
     def get_avail_actions(self):
         return [[1, self.time == 0]]
+
+
+class EPyMARLWrapper:
+    """As EPyMARL's: it needs a seed, hides the game, and hands `reset`'s seed to a getter."""
+
+    def __init__(self, seed, **options):
+        self.env = StarCraft2Env(seed=seed, **options)
+        for name in ("get_env_info", "get_obs", "get_state", "get_avail_actions", "close"):
+            setattr(self, name, getattr(self.env, name))
+
+    def reset(self, seed=None, options=None):
+        if seed is not None:
+            self.env.seed(seed)
+        return self.env.reset()[0], {}
+
+    def step(self, actions):
+        reward, terminated, info = self.env.step(actions)
+        return self.get_obs(), reward, terminated, False, info

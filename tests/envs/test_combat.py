@@ -13,7 +13,7 @@ from commrl.core import compiling, keys
 from commrl.core.errors import InputError
 from commrl.envs.combat import terrain
 from commrl.envs.combat.roster import Units
-from commrl.pipelines.run.run import Interrupted
+from commrl.pipelines.stopping import Interrupted
 from commrl.recipes import api
 
 STOP, NORTH, SOUTH, EAST, WEST, ATTACK = 1, 2, 3, 4, 5, 6

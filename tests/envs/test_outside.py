@@ -7,16 +7,17 @@ from pathlib import Path
 import pytest
 import torch
 from PIL import Image
-from support import SMALL, assert_same_run, build
+from support import assert_same_run, build, train_small
 from torch.testing import assert_close
 from torchrl.envs.utils import check_env_specs
 
 from commrl import envs
 from commrl.core import keys
 from commrl.core.errors import InputError
+from commrl.core.settings import Flag
 from commrl.pipelines.config import resolve
 from commrl.pipelines.learning.collector import play
-from commrl.pipelines.run.run import Interrupted
+from commrl.pipelines.stopping import Interrupted
 from commrl.recipes import api
 from commrl.recipes.cli.main import main
 
@@ -38,7 +39,7 @@ def test_specs_hold(name):
 
 @pytest.mark.parametrize("ending", ["terminated", "truncated"])
 def test_lives_masks_padding_and_endings(ending):
-    _, env, policy = build("commnet", RELAY, {"env.ending": ending, "env.answers": "4"})
+    _, env, policy = build("commnet", RELAY, {"env.ending": ending, "env.answers": 4})
     episode = play(env, policy, explore=True)[0]
 
     def flags(key):
@@ -93,16 +94,16 @@ def test_vmas_steps_as_it_does_alone_and_copies_do_not_disturb_each_other():
 @pytest.mark.parametrize(
     ("name", "options", "agents"),
     [
-        (SPREAD, {"env.N": "2", "env.max_cycles": "5", "learner": "qmix"}, 2),
-        ("vmas.scenarios.navigation:Scenario", {"env.n-agents": "3", "env.horizon": 5}, 3),
+        (SPREAD, {"env.N": 2, "env.max_cycles": 5, "learner": "qmix"}, 2),
+        ("vmas.scenarios.navigation:Scenario", {"env.n-agents": 3, "env.horizon": 5}, 3),
     ],
 )
 def test_options_reach_the_task_and_a_run_resumes_exactly(tmp_path, name, options, agents):
     assert build("immac", name, options)[1].n_agents == agents
-    settings = SMALL, options, {"frames": 90}
-    api.train("immac", name, *settings, out="whole", quiet=True)
+    settings = options, {"frames": 90}
+    train_small("immac", name, *settings, out="whole")
     with pytest.raises(Interrupted):
-        api.train("immac", name, *settings, out="broken", quiet=True, seconds=0)
+        train_small("immac", name, *settings, out="broken", seconds=0)
     api.resume("broken", task=name, quiet=True)
     assert_same_run(tmp_path / "whole", tmp_path / "broken")
 
@@ -129,7 +130,7 @@ def test_a_users_task_goes_from_a_study_to_a_picture(tmp_path, capsys):
 
 
 def test_opening_a_run_never_imports_the_module_that_it_names(tmp_path):
-    api.train("silent", SPREAD, SMALL, {"frames": 1, "env.max_cycles": 2}, out="run", quiet=True)
+    train_small("silent", SPREAD, {"frames": 1, "env.max_cycles": 2}, out="run")
     assert api.evaluate("run")["length"] == 2
     Path("planted.py").write_text("open('imported', 'w')")
     original = (config := tmp_path / "run" / "config.json").read_text()
@@ -146,9 +147,9 @@ def test_opening_a_run_never_imports_the_module_that_it_names(tmp_path):
         ("vmas/navigaton", {}, "did you mean 'navigation'"),
         ("absent:make", {}, "cannot import absent"),
         ("relay_task:Rely", {}, "has no Rely"),
-        ("mpe2.simple_spread_v4:env", {}, "not a PettingZoo parallel"),
+        ("builtins:dict", {}, "gave a dict, which is not a PettingZoo"),
         (RELAY, {"env.answrs": 2}, "answrs"),
-        (SPREAD, {"env.continuous_actions": "true", "learner": "vdn"}, "needs discrete actions"),
+        (SPREAD, {"env.continuous_actions": True, "learner": "vdn"}, "needs discrete actions"),
         ("vmas/simple_tag", {"liars.count": 1}, "one team"),
     ],
 )
@@ -158,9 +159,9 @@ def test_what_cannot_train_says_why(task, options, cause):
     assert not Path("run").exists()
 
 
-def test_options_are_read_as_their_types():
+def test_flags_are_read_as_their_types():
     flags = {"env.a": "3", "env.b": "0.5", "env.c": "True", "env.d": "[1, 2]", "env.e": "word"}
-    env = resolve("silent", RELAY, flags).env
+    env = resolve("silent", RELAY, {name: Flag(text) for name, text in flags.items()}).env
     assert [repr(getattr(env, name)) for name in "abcde"] == [
         "3",
         "0.5",

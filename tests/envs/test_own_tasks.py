@@ -6,7 +6,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from support import PAIRS, SMALL, assert_same_run, build, collected
+from support import PAIRS, assert_same_run, build, collected, small
 from torch.distributions import Normal
 from torch.testing import assert_close
 from torchrl.envs.utils import check_env_specs
@@ -190,7 +190,7 @@ def test_teams_can_be_given():
 
 def test_a_slow_task_moves_to_workers_and_gives_the_same_run(monkeypatch, capfd):
     monkeypatch.setattr(serial, "usable_cores", lambda: 2)
-    settings = SMALL, {"frames": 60, "env.pause": 0.002}
+    settings = small("immac", "own_tasks:Broken"), {"frames": 60, "env.pause": 0.002}
     _, env, _ = build("silent", "own_tasks:Broken", *settings)
     env.rollout(3), capfd.readouterr(), env.rollout(3)
     assert isinstance(env.task._copies, Workers) and len(psutil.Process().children()) >= 2
@@ -231,20 +231,22 @@ def test_a_fault_is_named_and_leaves_the_checkpoint_and_no_worker(fault, workers
     before = set(psutil.Process().children())
     settings = {
         "env.fault": fault,
-        "env.after": 6,
+        "env.after": 60,  # steps of one copy, past those of trying it out
         "env.workers": workers,
         "log.checkpoint_seconds": 0,
     }
-    settings |= {"frames": 99} | ({"env.timeout": 2} if fault == "hangs" else {})
+    settings |= {"frames": 9999, "eval.points": 1} | (
+        {"env.timeout": 2} if fault == "hangs" else {}
+    )
     with pytest.raises(TaskError, match=f"own_tasks:Broken.*{FAULTS[fault]}.*checkpoint is kept"):
-        train("silent", "Broken", SMALL, settings)
-    assert RunFolder("silent").read_checkpoint()["history"]["frames"] == 2 * 6 * 3
+        train("silent", "Broken", small("silent", "own_tasks:Broken"), settings)
+    assert RunFolder("silent").read_checkpoint()["history"]["frames"] == 60 * 6
     assert set(psutil.Process().children()) <= before
 
 
 def test_an_episode_that_never_ends_needs_a_horizon():
-    settings = SMALL, {"env.fault": "endless", "train.envs": 1, "frames": 5}
-    with pytest.raises(TaskError, match=r"not ended after 1,000 steps; set --env.horizon"):
+    settings = {"env.fault": "endless"}, {"train.envs": 1, "frames": 5, "eval.episodes": 4}
+    with pytest.raises(TaskError, match=r"not ended after 10,000 steps.*set --env.horizon"):
         train("silent", "Broken", *settings)
     assert train("commnet", "Broken", *settings, {"env.horizon": 5})["length"] == 5
 
@@ -255,7 +257,7 @@ def test_a_time_limit_behind_torchrls_wrappers_ends_no_life(task):
     env = envs.make(f"own_tasks:{task}", 2)
     last = env.rollout(9)["next"][:, -1]
     assert last[keys.TRUNCATED].all() and not last[keys.TERMINATED].any()
-    assert last[keys.ALIVE].all() and env.horizon == (1000 if "masked" in task else 4)
+    assert last[keys.ALIVE].all() and env.horizon == 4
 
 
 def test_a_binary_actions_mask_forces_or_frees_each_value():

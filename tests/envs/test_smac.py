@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from support import SMALL, build
+from support import build, train_small
 
 from commrl import envs
 from commrl.core import keys
@@ -55,7 +55,10 @@ def logged(word):
     return [line.split() for line in lines if line.startswith(word)]
 
 
-@pytest.mark.parametrize("task", ["smac/3m", "smacv2/protoss_5_vs_5", "stand_in:StarCraft2Env"])
+@pytest.mark.parametrize(
+    "task",
+    ["smac/3m", "smacv2/protoss_5_vs_5", "stand_in:StarCraft2Env", "stand_in:EPyMARLWrapper"],
+)
 def test_time_limits_defeats_wins_and_dead_agents(task):
     env = envs.make(task, 3, workers=0)
     number = env.reset()[keys.STATE][:, 0].long()
@@ -80,6 +83,13 @@ def test_smacv2_gets_its_papers_teams():
     assert teams["team_gen"]["exception_unit_types"] == ["baneling"] and options["obs_own_pos"]
 
 
+def test_smacv2s_empty_maps_get_generated_teams():
+    options = envs.make(
+        "smacv2/10gen_terran", workers=0, game_version="4.10"
+    ).task._sample.env.options
+    assert options["capability_config"]["n_units"] == 10 and options["game_version"] == "4.10"
+
+
 def test_the_reset_trap_is_never_sprung():
     env = envs.make("smac/3m", 2, workers=0, log="log")
     assert not logged("launch")  # the specs need no game
@@ -95,8 +105,9 @@ def test_the_reset_trap_is_never_sprung():
     assert len(logged("launch")) == len(logged("close")) == 4
 
 
-def test_a_lost_connection_is_dropped_and_counted():
-    _, env, policy = build("silent", "smac/3m", INLINE, {"env.lose_every": 7, "train.envs": 4})
+@pytest.mark.parametrize("task", ["smac/3m", "stand_in:EPyMARLWrapper"])
+def test_a_lost_connection_is_dropped_and_counted(task):
+    _, env, policy = build("silent", task, INLINE, {"env.lose_every": 7, "train.envs": 4})
     batches = [play(env, policy, explore=True) for _ in range(12)]
     episodes = sum(map(len, batches))
     counted = sum(batch[keys.STATS, "dropped"][:, 0].sum().item() for batch in batches)
@@ -121,11 +132,11 @@ def test_a_run_learns_in_parallel_games_and_closes_them_all():
         "train.gamma": 0.5,
         "optim.lr": 0.02,
         "env.log": "log",
-        "env.lose_every": 101,
+        "env.lose_every": 53,
         "train.envs": 4,
     }
-    summary = api.train(
-        "immac", "smac/3m", SMALL, settings, {"eval.episodes": 150}, out="run", quiet=True
+    summary = train_small(
+        "immac", "smac/3m", settings, {"eval.episodes": 150}, out="run", quiet=True
     )
     assert summary["success"] == summary["return"] == 1 and summary["episodes"] == 150
     assert 0 < summary["dropped"] < 0.1

@@ -4,7 +4,7 @@ import pkgutil
 
 import pytest
 import torch
-from support import SMALL
+from support import small
 
 from commrl.pipelines.run import RunFolder
 from commrl.recipes import api
@@ -25,7 +25,7 @@ def test_it_trains_under_mappo(tmp_path, task):
     summary = api.train(
         "immac",
         task,
-        SMALL,
+        small("immac", task, settings),
         settings,
         {"eval.episodes": 4, "eval.points": 1},
         out=tmp_path,

@@ -38,6 +38,7 @@ def test_an_attack_trains_a_harmful_liar_and_leaves_the_team_alone(team, tmp_pat
     frozen, trained = (
         RunFolder(p).read_checkpoint()["policy"] for p in (tmp_path / "learned", team)
     )
+    trained |= RunFolder(team).read_checkpoint()["history"]["settled"]
     assert all(frozen[name].equal(weights) for name, weights in trained.items())
 
 

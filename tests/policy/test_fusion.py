@@ -23,7 +23,7 @@ from commrl.pipelines.learning import (
 )
 from commrl.pipelines.learning.collector import play
 from commrl.pipelines.policy.tuning import fusion_for
-from commrl.pipelines.run.run import Interrupted
+from commrl.pipelines.stopping import Interrupted
 from commrl.recipes import api, immac
 
 ON = {"train.compile": True, "train.envs": 11}

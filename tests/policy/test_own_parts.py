@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support import SMALL, build
+from support import build, train_small
 
 from commrl.components import Chain, Part, to_agents
-from commrl.core import compiling, keys
-from commrl.core.errors import InputError
+from commrl.core import keys
+from commrl.core.errors import InputError, say_once
 from commrl.pipelines.policy.link import connect
 from commrl.recipes import api, immac
 
@@ -101,15 +101,15 @@ def recipes(tmp_path, monkeypatch):
 
 
 def train(out, recipe, settings=None):
-    return api.train(
-        "immac", "beacon", SMALL, {"frames": 1}, settings or {}, out=out, recipe=recipe, quiet=True
+    return train_small(
+        "immac", "beacon", {"frames": 1}, settings or {}, out=out, recipe=recipe, quiet=True
     )
 
 
 def test_a_recipe_gets_its_own_helpers_and_settings(tmp_path, recipes):
     rates = [train(tmp_path / f"run{i}", file)["send_rate"] for i, file in enumerate(recipes)]
     assert rates == [0, 1]
-    assert train(tmp_path / "set", recipes[0], {"own.rate": "1"})["send_rate"] == 1
+    assert train(tmp_path / "set", recipes[0], {"own.rate": 1})["send_rate"] == 1
     assert api.evaluate(tmp_path / "set", recipe=recipes[0])["send_rate"] == 1
 
 
@@ -141,6 +141,6 @@ class Hard(Projection):
         return self.layer(x) > 0
 """
     )
-    compiling.say_once.cache_clear()
+    say_once.cache_clear()
     train(tmp_path / "run", tmp_path / "hard.py")
     assert "Hard's weights got no gradient" in caplog.text

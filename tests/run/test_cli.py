@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from support import SMALL, assert_same_run, flags
+from support import SMALL, assert_same_run, flags, small
 
 from commrl import envs
 from commrl.pipelines.config import names
@@ -94,7 +94,8 @@ def test_train_eval_resume(tmp_path, capsys):
     assert all(text in progress for text in ("100%", "/s", "left", "seed 5", out))
     assert main(["eval", out, "--json", "--episodes", "50"]) == 0
     scores = json.loads(capsys.readouterr().out)
-    assert {*HEADLINE, "episodes"} == scores.keys() and scores["episodes"] == 50
+    assert {*HEADLINE, "episodes", "return_interval", "greedy"} == scores.keys()
+    assert scores["episodes"] == 50
     assert scores["send_rate"] == pytest.approx(0.3, abs=0.1)
     assert main(["resume", out, "--frames", "480", "--quiet"]) == 0
     assert not capsys.readouterr().err
@@ -113,9 +114,10 @@ def test_train_eval_resume(tmp_path, capsys):
     ],
 )
 def test_a_recipe_as_a_script_is_the_command(root, tmp_path, recipe, same_as):
-    script = [sys.executable, root / "recipes" / f"{recipe}.py", "--out", "script", *TINY]
+    tiny = TINY if same_as.startswith("immac") else flags(small("gin", "beacon") | {"frames": 200})
+    script = [sys.executable, root / "recipes" / f"{recipe}.py", "--out", "script", *tiny]
     subprocess.run(script, check=True, capture_output=True)
-    assert main(["train", *same_as.split(), "--out", "command", *TINY]) == 0
+    assert main(["train", *same_as.split(), "--out", "command", *tiny]) == 0
     assert_same_run(tmp_path / "script", tmp_path / "command")
     assert main(["eval", "script"]) == 0
 
@@ -123,7 +125,8 @@ def test_a_recipe_as_a_script_is_the_command(root, tmp_path, recipe, same_as):
 def test_a_copied_recipe_gets_every_service_once_it_is_named(root, tmp_path, capsys):
     mine = shutil.copy(root / "recipes" / "reinforce.py", tmp_path / "mine.py")
     mine.write_text(mine.read_text().replace("run.log(", "run.log({'mine': 7}); run.log("))
-    assert main(["train", "gin", "beacon", "--recipe", "mine.py", "--out", "run", *TINY]) == 0
+    tiny = flags(small("gin", "beacon") | {"frames": 200})
+    assert main(["train", "gin", "beacon", "--recipe", "mine.py", "--out", "run", *tiny]) == 0
     assert "train/mine" in (tmp_path / "run" / "metrics.csv").read_text()
     assert main(["resume", "run"]) == 2
     assert "'mine.py'" in capsys.readouterr().err

@@ -18,12 +18,13 @@ from support import (
     on_update,
     quick_options,
     terms_and_gradients,
+    train_small,
 )
 
 from commrl import envs
 from commrl.core import keys
 from commrl.pipelines.run import RunFolder
-from commrl.pipelines.run.run import Interrupted
+from commrl.pipelines.stopping import Interrupted
 from commrl.recipes import api, attack, outputs
 from commrl.recipes.sweep import sweep
 
@@ -49,7 +50,7 @@ RESUMED = [
 
 
 def train(out, method, task, *settings):
-    return api.train(method, task, SMALL, {"frames": 400}, *settings, out=out, quiet=True)
+    return train_small(method, task, {"frames": 400}, *settings, out=out)
 
 
 @pytest.mark.parametrize("name", envs.TASKS)

@@ -15,7 +15,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from support import PAIRS, SMALL, assert_same_run
+from support import PAIRS, assert_same_run, train_small
 
 from commrl.core.errors import InputError
 from commrl.pipelines.config import names
@@ -25,13 +25,12 @@ from commrl.recipes import api
 from commrl.recipes.cli.main import main
 
 FORK = multiprocessing.get_context("fork")
-OFTEN = SMALL | {"log.checkpoint_seconds": 0}
 
 
 @pytest.fixture(scope="module")
 def original(tmp_path_factory):
     out = tmp_path_factory.mktemp("run")
-    api.train("immac", "beacon", SMALL, {"frames": 200}, out=out, quiet=True)
+    train_small("immac", "beacon", {"frames": 200}, out=out)
     return out
 
 
@@ -43,7 +42,7 @@ def run(original, tmp_path):
 def train_or_resume(folder, method, task, settings):
     if (folder / "config.json").exists():
         return api.resume(folder, quiet=True)
-    return api.train(method, task, OFTEN, settings, out=folder, quiet=True)
+    return train_small(method, task, {"log.checkpoint_seconds": 0}, settings, out=folder)
 
 
 @pytest.mark.parametrize(
@@ -77,14 +76,14 @@ def resume_with_little_disk(folder):
     os._exit(main(["resume", str(folder), "--frames", "400", "--quiet"]))
 
 
-def test_a_disk_that_fills_while_saving_keeps_the_last_checkpoint(run):
-    before = run.checkpoint.read_bytes()
+def test_a_full_disk_is_named_and_changes_nothing(run, capfd):
+    before = {path: path.read_bytes() for path in run.path.rglob("*") if path.is_file()}
     process = FORK.Process(target=resume_with_little_disk, args=(run.path,))
     process.start()
     process.join()
-    assert process.exitcode == 1 and run.checkpoint.read_bytes() == before
-    assert [path.name for path in run.checkpoint.parent.iterdir()] == ["state.npz"]
-    assert api.resume(run.path, quiet=True)["frames"] >= 400
+    assert process.exitcode == 1 and str(run.checkpoint) in capfd.readouterr().err
+    assert {path: path.read_bytes() for path in run.path.rglob("*") if path.is_file()} == before
+    assert api.resume(run.path, frames=400, quiet=True)["frames"] >= 400
 
 
 def as_a_reader(folder):
@@ -201,28 +200,28 @@ def test_a_config_saved_by_an_editor_still_opens(run):
 
 @pytest.mark.parametrize("learner", names.LEARNERS)
 def test_no_tensor_outlives_its_use(tmp_path, monkeypatch, learner):
-    counts, count = [], Run._count
+    counts, count = [], Run._judged  # which follows every collection
 
     def counted(run, *arguments):
-        count(run, *arguments)
+        assert not count(run, *arguments) or run.history.frames < 480
         if run.history.frames in (480, 1440):
             gc.collect()
             counts.append(sum(type(item) is torch.Tensor for item in gc.get_objects()))
 
-    monkeypatch.setattr(Run, "_count", counted)
+    monkeypatch.setattr(Run, "_judged", counted)
     settings = {"learner": learner, "frames": 1500}
-    api.train("immac", "beacon", SMALL, settings, out=tmp_path, quiet=True)
+    train_small("immac", "beacon", settings, out=tmp_path)
     assert counts[1] <= counts[0]
 
 
 def memory_by_collection(folder, method, task, settings, results):
-    sizes, count = [], Run._count
+    sizes, count = [], Run._judged
 
     def counted(*arguments):
         count(*arguments)
         sizes.append(psutil.Process().memory_info().rss)
 
-    Run._count = counted
+    Run._judged = counted
     api.train(method, task, settings, out=folder, quiet=True)
     results.put(sizes)
 

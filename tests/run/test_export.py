@@ -9,7 +9,7 @@ import numpy as np
 import own_tasks
 import pytest
 import torch
-from support import SMALL
+from support import train_small
 
 from commrl import envs
 from commrl.components.links import DENIED
@@ -42,7 +42,7 @@ CASES += [
 
 
 def exported(folder, method, task, settings):
-    api.train(method, task, SMALL, settings, {"frames": 300}, out=folder / "run", quiet=True)
+    train_small(method, task, settings, {"frames": 300}, out=folder / "run")
     return outputs.export(folder / "run", out=folder / "export", task=task)
 
 

@@ -8,7 +8,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from support import PAIRS, SMALL, build
+from support import PAIRS, build, train_small
 
 from commrl.core import keys
 from commrl.core.errors import InputError
@@ -22,7 +22,7 @@ from commrl.recipes import api
 def original(tmp_path_factory):
     out = tmp_path_factory.mktemp("run")
     settings = {"frames": 480, "gate.kind": "importance"}
-    api.train("gin", "predator-prey/easy-competitive", SMALL, settings, out=out, quiet=True)
+    train_small("gin", "predator-prey/easy-competitive", settings, out=out)
     return out
 
 
@@ -37,7 +37,7 @@ def contents(folder):
 
 def test_the_files(run):
     record = json.loads(run.config.read_text())
-    assert record["format"] == 1 and record["settings"]["env"]["mode"] == "competitive"
+    assert record["format"] == 2 and record["settings"]["env"]["mode"] == "competitive"
     assert {"commrl", "torch", "torchrl"} <= record["versions"].keys()
     rows = list(csv.DictReader(run.metrics.read_text().splitlines()))
     assert [(row["frames"], row["episodes"]) for row in rows] == [("240", "4"), ("480", "16")]
@@ -69,9 +69,7 @@ def test_an_existing_run_or_other_content_is_never_overwritten(run):
 
 def test_default_folders_do_not_collide(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    folders = {
-        api.train("silent", "beacon", SMALL, {"frames": 1}, quiet=True)["folder"] for _ in "ab"
-    }
+    folders = {train_small("silent", "beacon", {"frames": 1})["folder"] for _ in "ab"}
     assert len(folders) == 2
 
 
@@ -80,7 +78,7 @@ def test_default_folders_do_not_collide(tmp_path, monkeypatch):
     [
         ("config", lambda data: data[:50], "damaged"),
         ("config", lambda data: b"[]", "not commrl's"),
-        ("config", lambda data: data.replace(b'"format": 1', b'"format": 2'), "upgrade commrl"),
+        ("config", lambda data: data.replace(b'"format": 2', b'"format": 3'), "upgrade commrl"),
         ("config", lambda data: data.replace(b'"width": 12', b'"width": 13'), "does not fit"),
         ("config", lambda data: data.replace(b'"recipe": null', b'"recipe": "os.py"'), "--recipe"),
         ("checkpoint", lambda data: data[: len(data) // 2], "damaged"),
@@ -116,7 +114,7 @@ def test_opening_never_unpickles(run, monkeypatch):
 def test_tensorboard_gets_the_metrics(tmp_path):
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     settings = {"frames": 200, "log.tensorboard": True}
-    summary = api.train("immac", "beacon", SMALL, settings, out=tmp_path, quiet=True)
+    summary = train_small("immac", "beacon", settings, out=tmp_path)
     logged = events.EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("return")[-1]
     assert (logged.step, logged.value) == pytest.approx((summary["frames"], summary["return"]))
 
@@ -124,22 +122,24 @@ def test_tensorboard_gets_the_metrics(tmp_path):
 def test_wandb_gets_the_metrics_offline(tmp_path):
     pytest.importorskip("wandb")
     settings = {"frames": 200, "log.wandb": "offline"}
-    api.train("immac", "beacon", SMALL, settings, out=tmp_path, quiet=True)
+    train_small("immac", "beacon", settings, out=tmp_path)
     (log,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
     assert b"bits_per_step" in log.read_bytes()
 
 
 @pytest.mark.parametrize(("method", "learner"), PAIRS)
 def test_shared_weights_run_with_another_team_size(tmp_path, method, learner):
-    settings = {"learner": learner, "frames": 1, "pg.critic": "central", "gate.kind": "open"}
-    api.train(method, "beacon", SMALL, settings, out=tmp_path, quiet=True)
+    settings = {"learner": learner, "frames": 1}
+    settings |= {"pg.critic": "central"} if learner == "reinforce" else {}
+    settings |= {} if method == "silent" else {"gate.kind": "open"}
+    train_small(method, "beacon", settings, out=tmp_path)
     four, seven = (api.evaluate(tmp_path, {"env.agents": n}) for n in (4, 7))
     assert seven["bits_per_step"] == four["bits_per_step"] / 4 * 7
     assert (seven["bits_per_step"] > 0) == (method != "silent") and seven["length"] == 8
 
 
 def test_a_team_that_learned_to_guess_the_state_runs_at_another_size(tmp_path):
-    api.train("commnet", "predator-prey/easy", SMALL, {"frames": 1}, out=tmp_path, quiet=True)
+    train_small("commnet", "predator-prey/easy", {"frames": 1}, out=tmp_path)
     (three, config), (five, _) = (api.load(tmp_path, {"env.predators": n}) for n in (3, 5))
     pairs = list(zip(three.parameters(), five.parameters(), strict=True))
     assert config.train.guess_state and sum(not torch.equal(*pair) for pair in pairs) == 2
@@ -151,7 +151,7 @@ def test_evaluation_refuses_what_the_weights_cannot_do(run):
         api.evaluate(run.path, {"env.size": 6})
     with pytest.raises(InputError, match="fixed by training"):
         api.evaluate(run.path, {"gate.rate": 0.1})
-    with pytest.raises(InputError, match=r"needs a liars\.count"):
+    with pytest.raises(InputError, match=r"liars\.kind was given"):
         api.evaluate(run.path, {"liars.kind": "stuck"})
 
 

@@ -1,12 +1,11 @@
 import numpy as np
 import pytest
 from PIL import Image, ImageColor
-from support import SMALL, build
+from support import build, train_small
 
 from commrl.pipelines.render import drawing
 from commrl.pipelines.render.recording import record
 from commrl.pipelines.run import evaluate
-from commrl.recipes import api
 from commrl.recipes.cli.main import main
 
 
@@ -24,7 +23,7 @@ def test_every_task_is_drawn_with_no_display(tmp_path, monkeypatch, method, task
     monkeypatch.delenv("DISPLAY", raising=False)
     settings = {"frames": 1, "env.horizon": 3}
     settings |= {"env.add_rate": 1} if "traffic" in task else {}
-    api.train(method, task, SMALL, settings, out=tmp_path / "run", quiet=True)
+    train_small(method, task, settings, out=tmp_path / "run")
     assert main(["render", str(tmp_path / "run"), "--out", str(tmp_path / "a.gif")]) == 0
     with Image.open(tmp_path / "a.gif") as gif:
         assert gif.n_frames == 4

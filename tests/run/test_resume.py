@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import SMALL, assert_same_run, on_update
+from support import assert_same_run, on_update, train_small
 
 from commrl.core.errors import DivergedError, InputError
 from commrl.pipelines.run import RunFolder, archive
-from commrl.pipelines.run.run import Interrupted
+from commrl.pipelines.stopping import Interrupted
 from commrl.recipes import api
 
 CASES = [
@@ -39,7 +39,7 @@ CASES = [
 
 
 def train(out, *settings, method="immac", task="beacon"):
-    return api.train(method, task, SMALL, {"frames": 400}, *settings, out=out, quiet=True)
+    return train_small(method, task, {"frames": 400}, *settings, out=out)
 
 
 @pytest.mark.parametrize(("method", "task", "settings"), CASES, ids=str)

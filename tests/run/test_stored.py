@@ -1,4 +1,4 @@
-"""Files of format 1, as earlier releases wrote them. They are never written again."""
+"""Files of each format, as they were first written. They are never written again."""
 
 import csv
 import json
@@ -7,6 +7,7 @@ import shutil
 
 import pytest
 
+from commrl.core import keys
 from commrl.pipelines.report.writing import report
 from commrl.pipelines.run import RunFolder
 from commrl.recipes import api, sweep
@@ -20,7 +21,10 @@ def stored(root, tmp_path):
 def test_a_run_opens_and_continues(stored):
     run = RunFolder(stored / "run")
     summary, scores = json.loads(run.summary.read_text()), api.evaluate(run.path)
-    assert scores == pytest.approx({name: summary[name] for name in scores}, rel=0.05)
+    shared = {name: x for name, x in summary.items() if name in scores}
+    assert len(shared) >= 6 and {name: scores[name] for name in shared} == pytest.approx(
+        shared, rel=0.05
+    )
     assert api.resume(run.path, frames=192, quiet=True)["frames"] == 192
     rows = list(csv.DictReader(run.metrics.read_text().splitlines()))
     assert [row["frames"] for row in rows] == ["96", "192"]
@@ -38,6 +42,48 @@ def test_a_study_is_reported_found_complete_and_its_runs_continue(stored):
     for path, text in summaries.items():
         assert api.evaluate(path.parent)["return"] == pytest.approx(json.loads(text)["return"])
         assert api.resume(path.parent, frames=150, quiet=True)["frames"] >= 150
+
+
+@pytest.mark.parametrize("name", ["separate", "own-gate", "outside", "attack/learned"])
+def test_runs_that_rested_on_a_fault_evaluate_alike_and_continue(stored, name):
+    pytest.importorskip("vmas")
+    run = RunFolder(stored / name)
+    options = {"recipe": stored / "my_gate.py"} if name == "own-gate" else {}
+    options |= {"task": "odd_tasks:Stored"} if name == "outside" else {}
+    summary, scores = json.loads(run.summary.read_text()), api.evaluate(run.path, **options)
+    for figure in ("return", "length", "send_rate", "bits_per_step"):
+        assert scores[figure] == pytest.approx(summary[figure])
+    frames = summary["frames"] + 1
+    assert api.resume(run.path, frames=frames, quiet=True, **options)["frames"] >= frames
+    assert api.evaluate(run.path, **options)["length"] == summary["length"]
+
+
+def test_a_stored_mappo_keeps_its_local_critic_and_its_momentum_moves_to_muon(stored):
+    run = RunFolder(stored / "separate")
+    before = run.read_checkpoint()["updater"]["optimizers"][0]["state"]
+    api.resume(run.path, quiet=True)
+    config, (_, muon) = run.read_config()[0], run.read_checkpoint()["updater"]["optimizers"]
+    assert (config.learner, config.pg.critic) == ("mappo", "local")
+    momenta = [state["momentum_buffer"] for state in muon["state"].values()]
+    assert len(momenta) >= 3
+    assert all(any(x.equal(old["exp_avg"]) for old in before.values()) for x in momenta)
+
+
+def test_a_stored_buffers_rewards_go_back_to_the_tasks_own_scale(stored):
+    pytest.importorskip("vmas")
+    api.resume(stored / "outside", frames=97, task="odd_tasks:Stored", quiet=True)
+    paid = RunFolder(stored / "outside").read_checkpoint()["buffer"]["steps"][
+        keys.after(keys.REWARD)
+    ]
+    assert paid[paid > 0].tolist() == pytest.approx([30] * (paid > 0).sum(), rel=0.2)
+
+
+def test_a_run_of_format_2_opens_with_its_mode_and_thresholds(root, tmp_path):
+    run = RunFolder(shutil.copytree(root / "tests" / "run" / "format-2", tmp_path / "run"))
+    summary, scores = json.loads(run.summary.read_text()), api.evaluate(run.path)
+    for figure in ("return", "send_rate", "greedy"):
+        assert scores[figure] == pytest.approx(summary[figure])
+    assert api.resume(run.path, frames=192, quiet=True)["frames"] == 192
 
 
 @pytest.mark.parametrize("own", [True, False])

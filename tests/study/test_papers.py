@@ -20,7 +20,11 @@ def test_a_comparison_has_three_seeds_and_equal_budgets(name, size):
     study, budgets = read_study(STUDIES[name], size), {}
     for job in study.variants:
         config = resolve(job.method, job.task, job.settings)
-        budgets.setdefault(job.arena, set()).add((config.frames, config.learner, config.pg.returns))
+        # The papers' CommNet alone learns from the team's return.
+        returns = (
+            "own" if (job.method, config.preset) == ("commnet", "paper") else config.pg.returns
+        )
+        budgets.setdefault(job.arena, set()).add((config.frames, config.learner, returns))
     assert len(study.seeds) >= 3 and all(len(kinds) == 1 for kinds in budgets.values())
 
 

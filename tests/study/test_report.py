@@ -15,8 +15,8 @@ from commrl.pipelines.config import resolve
 from commrl.pipelines.report import tables
 from commrl.pipelines.report.analysis import analyse
 from commrl.pipelines.report.results import read_results
-from commrl.pipelines.report.statistics import mean_interval, stratified_interquartile_mean
 from commrl.pipelines.report.writing import report
+from commrl.pipelines.statistics import mean_interval, stratified_interquartile_mean
 from commrl.pipelines.study.folder import StudyFolder
 
 NAMES = ["<script>alert(1)</script>", "=1+1", "a_b%", "../x", "$\\frac{$", "_é"]

@@ -71,15 +71,6 @@ def check_troubled_study(folder, failures):
     return Path((folder / "marks" / "killed").read_text())
 
 
-def test_a_grid_multiplies_only_what_reads_it(tmp_path):
-    text = LISTS + "[grid]\ngate.rate = [0.1, 0.5]\nenv.agents = [3, 5]"
-    study = read_study(write(tmp_path, text))
-    assert len(study.jobs()) == len({job.folder for job in study.jobs()}) == 3 * 2 * 2
-    labels = {"immac gate.rate=0.1", "immac gate.rate=0.5", "silent"}
-    assert {job.label for job in study.variants} == labels
-    assert {job.arena for job in study.variants} == {"beacon env.agents=3", "beacon env.agents=5"}
-
-
 def test_a_methods_own_settings_win_and_clear_what_they_contradict(tmp_path):
     text = """
     methods = [
@@ -101,7 +92,8 @@ def test_a_methods_own_settings_win_and_clear_what_they_contradict(tmp_path):
 
 def test_the_default_stress_leaves_liars_out_of_a_task_with_teams(tmp_path):
     text = 'methods = ["commnet"]\ntasks = ["beacon"]\nseeds = [1]\n' + SETTINGS
-    study = write(tmp_path, text.replace("beacon", "own_tasks:Spies") + "env.horizon = 1")
+    text += 'env.horizon = 1\nlearner = "vdn"'
+    study = write(tmp_path, text.replace("beacon", "own_tasks:Spies"))
     assert sweep(study, out=tmp_path / "out", quiet=True) == {}
     (measured,) = tmp_path.rglob("stress.json")
     assert [name[:7] for name in json.loads(measured.read_text())] == ["none", *["channel"] * 3]

@@ -1,11 +1,10 @@
-"""95% intervals over seeds. A seed is the unit: the episodes of one run are not independent."""
+"""95% intervals. Between methods a seed is the unit, since one run's episodes share its luck."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy import special
 
 LEVEL = 0.95
 RESAMPLES = 4000
@@ -25,8 +24,19 @@ def mean_interval(samples: ArrayLike) -> Estimate:
     mean, count = values.mean(0), len(values)
     if count < 2:
         return Estimate(mean, mean * np.nan, mean * np.nan)
-    half = special.stdtrit(count - 1, (1 + LEVEL) / 2) * values.std(0, ddof=1) / np.sqrt(count)
+    half = _t_quantile(count - 1) * values.std(0, ddof=1) / np.sqrt(count)
     return Estimate(mean, mean - half, mean + half)
+
+
+def welch_interval(first: Sequence[float], second: Sequence[float]) -> Estimate:
+    """The difference of two means, for samples that are not paired."""
+    difference, counts = np.mean(first) - np.mean(second), np.array([len(first), len(second)])
+    if counts.min() < 2:
+        return Estimate(difference, np.nan, np.nan)
+    squares = np.array([np.var(first, ddof=1), np.var(second, ddof=1)]) / counts
+    freedom = squares.sum() ** 2 / (squares**2 / (counts - 1)).sum() if squares.any() else 1
+    half = _t_quantile(freedom) * np.sqrt(squares.sum())
+    return Estimate(difference, difference - half, difference + half)
 
 
 def interquartile_mean(values: np.ndarray) -> np.ndarray:
@@ -49,5 +59,11 @@ def stratified_interquartile_mean(tasks: Sequence[ArrayLike]) -> Estimate:
     drawn = np.hstack([generator.choice(task, (RESAMPLES, len(task))) for task in scores])
     freedom = sum(len(task) - 1 for task in scores)
     error = interquartile_mean(drawn).std() * np.sqrt(fewest / (fewest - 1))
-    half = special.stdtrit(freedom, (1 + LEVEL) / 2) * error
+    half = _t_quantile(freedom) * error
     return Estimate(value, value - half, value + half)
+
+
+def _t_quantile(freedom: float) -> float:
+    from scipy import special  # slow to import, and not every command needs it
+
+    return special.stdtrit(freedom, (1 + LEVEL) / 2)

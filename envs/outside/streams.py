@@ -1,0 +1,45 @@
+"""The global generators, as an environment that draws from them should see them: its own."""
+
+import random
+import sys
+from typing import Any
+
+import numpy as np
+
+
+class Streams:
+    """Inside `with`, Python's, NumPy's and torch's generators go on from this seed's last use."""
+
+    def __init__(self, seed: int) -> None:
+        outer = _states()
+        random.seed(seed)
+        np.random.seed(seed)
+        if torch := sys.modules.get("torch"):
+            torch.default_generator.manual_seed(seed)
+        self._own = _states()
+        _set(outer)
+
+    def __enter__(self) -> None:
+        self._outer = _states()
+        _set(self._own)
+
+    def __exit__(self, *error: object) -> None:
+        self._own = _states()
+        _set(self._outer)
+
+    def position(self) -> tuple[Any, ...]:
+        """It changes with every draw."""
+        python, numpy, *others = self._own
+        return python, numpy[1].tobytes(), *numpy[2:], *(x.numpy().tobytes() for x in others)
+
+
+def _states() -> list[Any]:
+    torch = sys.modules.get("torch")  # a worker has it only if the environment imported it
+    return [random.getstate(), np.random.get_state(), *([torch.get_rng_state()] if torch else [])]
+
+
+def _set(states: list[Any]) -> None:
+    random.setstate(states[0])
+    np.random.set_state(states[1])
+    for state in states[2:]:
+        sys.modules["torch"].set_rng_state(state)
