@@ -14,6 +14,7 @@ from commrl.core.errors import InputError
 NOT_LOST = ("channel", "not_lost")
 IN_RANGE = ("channel", "in_range")
 WIRED = ("channel", "wired")
+LISTENING = ("channel", "listening")
 LINK_STATE = (keys.AGENTS, "link_state")  # [*B, N, N]: 0 not yet used, 1 up, -1 down
 DENIED = (keys.AGENTS, "denied")
 
@@ -75,6 +76,26 @@ class Wiring(Part):
 
     def compute(self, alive: Tensor) -> Tensor:
         return self.adjacency.expand(*alive.shape[:-2], -1, -1)
+
+
+class LinkedSenders(Part):
+    """Close the gates of those who are not at the task's own channel."""
+
+    def __init__(self) -> None:
+        super().__init__([keys.SENT, keys.LINKED], [keys.SENT])
+
+    def compute(self, sent: Tensor, linked: Tensor) -> Tensor:
+        return sent * linked
+
+
+class LinkedReceivers(Part):
+    """Deliver only to those who are at the task's own channel."""
+
+    def __init__(self) -> None:
+        super().__init__([keys.LINKED], [LISTENING])
+
+    def compute(self, linked: Tensor) -> Tensor:
+        return linked.expand(*linked.shape[:-1], linked.shape[-2])
 
 
 def adjacency(graph: str, agents: int) -> Tensor:

@@ -14,6 +14,7 @@ AGENT_TRUNCATED = (AGENTS, "truncated")  # optional: its own time limit stops it
 TEAM = (AGENTS, "team")  # [*B, N]
 REWARD = (AGENTS, "reward")  # [*B, N, 1], under "next"
 POSITION = (AGENTS, "position")  # [*B, N, 2], on request, for a channel with a range
+LINKED = (AGENTS, "linked")  # optional [*B, N, 1]: who can use a channel that is part of the task
 STATE = "state"  # [*B, S], for training only
 SUCCESS = "success"  # [*B, 1], read at an episode's last step
 STATS = "stats"  # optional group of [*B, 1] task figures, read at an episode's last step

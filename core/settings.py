@@ -172,7 +172,7 @@ def _choices(hint: Any) -> tuple[str, ...]:
 
 def _checked(field: dataclasses.Field, hint: Any, given: Any, name: str) -> Any:
     if hint is Any:
-        return given
+        return read_flag(given) if isinstance(given, Flag) else given
     given = str(given) if isinstance(given, Flag) else given
     if choices := _choices(hint):
         if given not in choices:

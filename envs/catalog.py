@@ -12,18 +12,29 @@ from commrl.envs.combat.task import Combat
 from commrl.envs.outside import building, finding
 from commrl.envs.outside.options import OutsideOptions
 from commrl.envs.task_env import TaskEnv
-from commrl.envs.tasks import predator_prey, traffic_junction
+from commrl.envs.tasks import foraging, hallway, predator_prey, traffic_junction
 from commrl.envs.tasks.base import Task
 from commrl.envs.tasks.beacon import Beacon, BeaconOptions
 from commrl.envs.tasks.blocker import Blocker, BlockerOptions
+from commrl.envs.tasks.sensor import Sensor, SensorOptions
 from commrl.envs.tasks.spread import Spread, SpreadOptions
+from commrl.envs.tasks.switch import Switch, SwitchOptions
 
 MAX_ENVS = 2**20
+
+
+def _foraging(name: str) -> tuple[type[Task], Settings]:
+    return foraging.Foraging, foraging.read_id(name)
+
 
 TASKS: dict[str, tuple[type[Task], Settings]] = {
     "spread": (Spread, SpreadOptions()),
     "blocker": (Blocker, BlockerOptions()),
     "beacon": (Beacon, BeaconOptions()),
+    "sensor": (Sensor, SensorOptions()),
+    "switch": (Switch, SwitchOptions()),
+    **{name: (hallway.Hallway, options) for name, options in hallway.PRESETS.items()},
+    **{f"foraging/{name}": _foraging(name) for name in foraging.EXAMPLES},
     **{
         f"predator-prey/{name}": (predator_prey.PredatorPrey, options)
         for name, options in predator_prey.PRESETS.items()
@@ -38,11 +49,15 @@ TASKS: dict[str, tuple[type[Task], Settings]] = {
 
 def default_options(name: str) -> Settings:
     """The options that the named task has unless told otherwise."""
-    if finding.is_outside(name):
-        return OutsideOptions()
+    return OutsideOptions() if finding.is_outside(name) else _built_in(name)[1]
+
+
+def _built_in(name: str) -> tuple[type[Task], Settings]:
+    if name.startswith("foraging/"):
+        return _foraging(name.removeprefix("foraging/"))
     if name not in TASKS:
         raise unknown_name("task", name, TASKS)
-    return TASKS[name][1]
+    return TASKS[name]
 
 
 def make(
@@ -70,4 +85,4 @@ def make(
 def build_task(name: str, options: Settings, device: str | torch.device) -> Task:
     if isinstance(options, OutsideOptions):
         return building.build(name, options, find_device(device))
-    return TASKS[name][0](options, find_device(device))
+    return _built_in(name)[0](options, find_device(device))

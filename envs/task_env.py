@@ -193,6 +193,8 @@ class TaskEnv(EnvBase):
         }
         if self._positions:
             flat[keys.POSITION] = task.positions(world)
+        if task.medium:
+            flat[keys.LINKED] = task.linked(world).unsqueeze(-1)
         if "stopped" in world:
             flat[keys.AGENT_TRUNCATED] = world["stopped"].unsqueeze(-1).clone()
         if task.drops:

@@ -11,7 +11,6 @@ from commrl.envs.combat.roster import Shape, Stats, Units, distance, flag
 from commrl.envs.combat.terrain import CELLS, square_of
 from commrl.envs.combat.tick import ENERGY_CAP, FIRST_TARGET, NORTH, TICK
 
-ORDER_RANGE = 6.0
 KILL_REWARD, WIN_REWARD, BEST_RETURN = 10.0, 200.0, 20.0
 
 
@@ -30,22 +29,25 @@ def outcome(
     before: Tensor,
     after: Tensor,
     action: Tensor,
-    sight: Tensor,
     stats: Tensor,
     open_cells: Tensor,
     *,
     fixed: Shape,
 ) -> list[Tensor]:
     """An `Outcome`, from the stacked `Units` on either side of a step."""
-    earlier, units, own = Units(*before.unbind(1)), Units(*after.unbind(1)), Stats(*stats)
+    earlier, units = Units(*before.unbind(1)), Units(*after.unbind(1))
+    own = Stats(*stats.unbind(1))
     allies = fixed.allies
-    reward, over, won = _result(earlier, units, own, allies)
-    legal, dead = _legal(units, own, open_cells, fixed), flag(units.health <= 0)
+    reward, over, won = _result(earlier, units, own, fixed)
+    in_range = _legal(units, own, open_cells, own.order_range, fixed)
+    anywhere = torch.full_like(own.order_range, torch.inf)
+    legal = in_range if fixed.masks_by_range else _legal(units, own, open_cells, anywhere, fixed)
+    dead = flag(units.health <= 0)
     choices = torch.arange(fixed.actions, dtype=action.dtype, device=action.device)
     taken = flag(action[:, :, None] == choices[:, None]).flatten(1, 2)
     found = Outcome(
         after,
-        _observation(units, own, legal, sight, fixed),
+        _observation(units, own, in_range, fixed),
         legal,
         torch.cat([*_state(units, own, fixed), taken], 1),
         (flag(earlier.health > 0) * dead.maximum(over[:, None]))[:, :allies],
@@ -54,37 +56,40 @@ def outcome(
     return [value.movedim(-1, 1).contiguous() for value in found]
 
 
-def _result(before: Units, now: Units, own: Stats, allies: int) -> tuple[Tensor, Tensor, Tensor]:
+def _result(before: Units, now: Units, own: Stats, shape: Shape) -> tuple[Tensor, Tensor, Tensor]:
+    allies = shape.allies
     fall = before.health + before.shield - now.health - now.shield
     killed = flag(before.health > 0) - flag(now.health > 0)
     fighting = now.health * flag(own.healing == 0)
     lost, beaten = flag(fighting[:, :allies].sum(1) <= 0), flag(fighting[:, allies:].sum(1) <= 0)
     won = beaten * (1 - lost)
-    # As in SMAC, the absolute value pays for an enemy's healing too.
-    earned = (fall + KILL_REWARD * killed)[:, allies:].sum(1).abs() + WIN_REWARD * won
-    most = WIN_REWARD + (own.health + own.shield + KILL_REWARD)[allies:].sum()
+    earned = (fall + KILL_REWARD * killed)[:, allies:].sum(1)
+    # SMAC takes the absolute value, which pays for an enemy's healing too.
+    earned = (earned.clamp(min=0) if shape.smacv2 else earned.abs()) + WIN_REWARD * won
+    most = WIN_REWARD + (own.health + own.shield + KILL_REWARD)[:, allies:].sum(1)
     return earned * (BEST_RETURN / most), lost.maximum(beaten), won
 
 
-def _legal(units: Units, own: Stats, open_cells: Tensor, shape: Shape) -> Tensor:
+def _legal(units: Units, own: Stats, open_cells: Tensor, reach: Tensor, shape: Shape) -> Tensor:
     """[blocks, A, actions, lanes]."""
     allies, targets, living = shape.allies, shape.actions - FIRST_TARGET, flag(units.health > 0)
     x, y, alive = units.x[:, :allies], units.y[:, :allies], living[:, :allies]
     moves = []
     for to_x, to_y in [(x, y + 1), (x, y - 1), (x + 1, y), (x - 1, y)]:
         inside = (to_x.minimum(to_y) >= 0) & (to_x.maximum(to_y) < SIDE)
-        cell = (own.layer[:allies] * CELLS + square_of(to_x, to_y)).long()
+        cell = (own.layer[:, :allies] * CELLS + square_of(to_x, to_y)).long()
         moves.append(open_cells[cell] * alive * flag(inside))
 
     def near(side: slice, wanted: Tensor) -> Tensor:
         dx, dy = units.x[:, None, side] - x[:, :, None], units.y[:, None, side] - y[:, :, None]
-        found = flag(distance(dx, dy) <= ORDER_RANGE) * wanted[:, None, side] * alive[:, :, None]
+        found = flag(distance(dx, dy) <= reach[:, :allies, None])
+        found = found * wanted[:, None, side] * alive[:, :, None]
         return pad(found, [0, 0, 0, targets - found.shape[2]])
 
     aims = near(slice(allies, None), living)
     if shape.heals and allies <= targets:
         healer = flag(own.healing > 0)
-        aims = aims.lerp(near(slice(allies), living * (1 - healer)), healer[:allies, None])
+        aims = aims.lerp(near(slice(allies), living * (1 - healer)), healer[:, :allies, None])
     return torch.cat([torch.stack([1 - alive, alive, *moves], 2), aims], 2)
 
 
@@ -96,8 +101,8 @@ def _body(units: Units, own: Stats, shape: Shape, enemy: bool) -> list[Tensor]:
     return [value[:, side] for value in (units.health / own.health, *shields, *kinds)]
 
 
-def _observation(units: Units, own: Stats, legal: Tensor, sight: Tensor, shape: Shape) -> Tensor:
-    allies = shape.allies
+def _observation(units: Units, own: Stats, legal: Tensor, shape: Shape) -> Tensor:
+    allies, sight = shape.allies, own.sight[:, : shape.allies, None]
     x, y, alive = units.x[:, :allies, None], units.y[:, :allies, None], 1 - legal[:, :, 0]
 
     def rows(first: Tensor | float, their_x: Tensor, their_y: Tensor, *body: Tensor) -> Tensor:
@@ -112,11 +117,14 @@ def _observation(units: Units, own: Stats, legal: Tensor, sight: Tensor, shape: 
     mine = _body(units, own, shape, enemy=False)
     rank = torch.arange(allies, device=x.device)
     others = rank[:-1] + (rank[:-1] >= rank[:, None])
+    place = [units.x[:, :allies] / SIDE, units.y[:, :allies] / SIDE] * shape.smacv2
+    before_type = len(mine) - shape.type_bits
+    itself = [*mine[:before_type], *place, *mine[before_type:]]
     parts = [
         legal[:, :, NORTH:FIRST_TARGET],
         rows(flags, *(value[:, None] for value in foes)),
         rows(1.0, *(value[:, others] for value in (units.x, units.y, *mine))),
-        torch.stack([value * alive for value in mine], 2),
+        torch.stack([value * alive for value in itself], 2),
     ]
     return torch.cat(parts, 2)
 

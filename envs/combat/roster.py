@@ -4,12 +4,13 @@ The rules work on `[blocks, units, lanes]`, where environments fill the lanes of
 that axis last, every loop over units or pairs of units is vectorised.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from commrl.envs.combat.battle import Army, Unit
+from commrl.envs.combat.battle import Army, CombatOptions, Unit
 
 LEAST_SCAN, SCAN_PAST_RANGE = 5.0, 0.5
 
@@ -27,30 +28,42 @@ class Units(NamedTuple):
 
 
 class Stats(NamedTuple):
-    """What does not. Each is [U, 1], and most are `Unit`'s fields."""
+    """What does not. Most are `Unit`'s fields.
+
+    Each is [1, U, 1], or [blocks, U, lanes] where teams are drawn.
+    """
 
     health: Tensor
     shield: Tensor
     armour: Tensor
     regeneration: Tensor
+    damage: Tensor
+    bonus: Tensor
+    light_bonus: Tensor
     hits: Tensor
     splash: Tensor
+    blast: Tensor
     healing: Tensor
     range: Tensor
+    sight: Tensor
+    order_range: Tensor
     cooldown: Tensor
     cooldown_scale: Tensor
     speed: Tensor
     radius: Tensor
+    armoured: Tensor
+    light: Tensor
+    biological: Tensor
+    hits_air: Tensor
+    flies: Tensor
     scan: Tensor  # how far an enemy looks for a target
     kind: Tensor  # its place in the one-hot type
     layer: Tensor  # of the terrain
     footing: Tensor  # its layer when it stands: a cliff can be crossed, but not stood on
-    number: Tensor  # its own index
-    hand: Tensor  # ±1, the side on which it walks round others
 
 
 class Pairs(NamedTuple):
-    """One unit to another. Each is [U, U, 1]."""
+    """One unit to another. Each is [1, U, U, 1], or has blocks and lanes as `Stats` do."""
 
     harm: Tensor  # one attack's damage, before armour; 0 if it cannot hit
     may_target: Tensor  # 1 if it can hit or heal the other
@@ -66,43 +79,53 @@ class Shape(NamedTuple):
     shields: tuple[bool, bool]  # of allies and of enemies
     type_bits: int
     heals: bool
-    splashers: tuple[int, ...]
+    splashers: tuple[int, ...]  # the slots that may hold one
+    blasters: tuple[int, ...]
     has_corners: bool
+    enemy_waits: bool
+    drawn: bool  # teams differ between environments
+    smacv2: bool
+    masks_by_range: bool
 
 
-def tables(allies: Army, enemies: Army, layers: tuple[str, ...], hunts: bool) -> tuple[Tensor, ...]:
-    """`Stats` and `Pairs`, each stacked: few arguments make a compiled call cheap."""
-    units = allies.units + enemies.units
-    index = range(len(units))
-    derived = {
-        "scan": [
-            torch.inf if hunts or u.healing else max(LEAST_SCAN, u.range + SCAN_PAST_RANGE)
-            for u in units
-        ],
-        "kind": allies.kinds + enemies.kinds,
-        "layer": [layers.index(unit.moves) for unit in units],
-        "footing": [layers.index("air" if u.moves == "air" else "ground") for u in units],
-        "number": list(index),
-        "hand": [(-1) ** i for i in index],
-    }
-    stats = [derived.get(name) or [getattr(u, name) for u in units] for name in Stats._fields]
+def kinds_table(armies: Sequence[Army], layers: tuple[str, ...], options: CombatOptions) -> Tensor:
+    """[field of `Stats`, K]: the allies' kinds, and then the enemies'."""
 
-    def pair(i: int, j: int) -> tuple[float, ...]:
-        one, other = units[i], units[j]
-        friend = (i < len(allies.units)) == (j < len(allies.units))
-        harm = 0.0 if friend else _harm(one, other)
-        heals = friend and one.healing and other.biological and not other.healing
-        contact = one.radius + other.radius if i != j and one.moves == other.moves else 0.0
-        return harm, bool(harm or heals), contact, friend
+    def column(unit: Unit, kind: int, agent: bool) -> list[float]:
+        scan = max(LEAST_SCAN, unit.range + SCAN_PAST_RANGE) if unit.scan is None else unit.scan
+        derived = {
+            "sight": (unit.sight or options.sight) if agent else 0,
+            "flies": unit.moves == "air",
+            "scan": torch.inf if options.enemy_hunts or unit.healing else scan,
+            "kind": kind,
+            "layer": layers.index(unit.moves),
+            "footing": layers.index("air" if unit.moves == "air" else "ground"),
+        }
+        return [derived[name] if name in derived else getattr(unit, name) for name in Stats._fields]
 
-    pairs = torch.tensor([[pair(i, j) for j in index] for i in index], dtype=torch.float32)
-    return torch.tensor(stats).float()[..., None], pairs.permute(2, 0, 1)[..., None].contiguous()
+    columns = [
+        column(unit, kind, army is armies[0])
+        for army in armies
+        for kind, unit in enumerate(army.kinds.values())
+    ]
+    return torch.tensor(columns, dtype=torch.float32).T.contiguous()
 
 
-def _harm(attacker: Unit, target: Unit) -> float:
-    if not attacker.damage or (target.moves == "air" and not attacker.hits_air):
-        return 0.0
-    return attacker.hits * (attacker.damage + attacker.bonus * target.armoured)
+def pairs_of(own: Stats, allies: int) -> Pairs:
+    one, other = Stats(*(x[:, :, None] for x in own)), Stats(*(x[:, None] for x in own))
+    number = numbers(own.health)
+    friend = flag((number[:, None] < allies) == (number < allies))[None]
+    each = one.damage + one.bonus * other.armoured + one.light_bonus * other.light
+    reaches = flag(one.damage > 0) * (1 - other.flies * (1 - one.hits_air))
+    harm = (1 - friend) * reaches * one.hits * each
+    heals = friend * flag(one.healing > 0) * other.biological * flag(other.healing == 0)
+    collides = flag(one.layer == other.layer) * flag(number[:, None] != number)
+    return Pairs(harm, flag(harm + heals > 0), (one.radius + other.radius) * collides, friend)
+
+
+def numbers(per_unit: Tensor) -> Tensor:
+    """[U, 1]: each unit's index."""
+    return torch.arange(per_unit.shape[1], dtype=torch.float32, device=per_unit.device)[:, None]
 
 
 def flag(condition: Tensor) -> Tensor:

@@ -6,23 +6,29 @@ from typing import Any
 
 import torch
 from torch import Generator, Tensor
+from torch.nn.functional import pad
 
 from commrl.core.compiling import Compiled
-from commrl.core.errors import InputError
-from commrl.envs.combat import protocol, roster, terrain, tick
-from commrl.envs.combat.battle import SIDE, Army, read_armies, read_point, read_regions
+from commrl.envs.combat import protocol, roster, spotting, terrain, tick
+from commrl.envs.combat.battle import SIDE, Army, read_armies, read_regions
 from commrl.envs.combat.roster import Shape, Stats, Units
+from commrl.envs.combat.starts import Starts
+from commrl.envs.combat.teams import Teams
 from commrl.envs.combat.tick import ENERGY_START, FIRST_TARGET
 from commrl.envs.tasks.base import DOOR, FLOOR, WALL, Bodies, Scene, Task, World
 
 TICKS = 8  # in a step
 LANES = 16  # floats in the widest CPU vector
 CACHED_PAIRS = 2**17  # of units, whose values in a tick fit a CPU's cache
-JITTER = 0.1  # of a starting place, along each axis
+
+Rule = Callable[..., Sequence[Tensor]]
 
 
 class Combat(Task):
-    """Defeat a scripted army. The world holds `units` [B, field, U] and what agents last saw."""
+    """Defeat a scripted army.
+
+    The world holds `units` [B, field, U], their `kinds` [B, U], and what agents last saw.
+    """
 
     bounded_state = False
     deaths = True
@@ -31,129 +37,148 @@ class Combat(Task):
 
     def setup(self) -> None:
         options, device = self.options, self.device
-        allies, enemies = read_armies(options)
-        units = allies.units + enemies.units
-        layers = tuple(dict.fromkeys(["ground", *(unit.moves for unit in units)]))
-        ground, cliffs = (
+        armies = allies, enemies = read_armies(options)
+        kinds = [*allies.kinds.values(), *enemies.kinds.values()]
+        layers = tuple(dict.fromkeys(["ground", *(unit.moves for unit in kinds)]))
+        self._ground = (
             read_regions("ground", options.ground),
             read_regions("cliffs", options.cliffs),
         )
-        self._ground = ground, cliffs
-        field = terrain.build(ground, cliffs, layers)
-        stats, pairs = roster.tables(allies, enemies, layers, options.enemy_hunts)
-
-        self.n_agents = count = len(allies.units)
-        healers = any(unit.healing for unit in allies.units)
-        self.n_actions = FIRST_TARGET + max(len(enemies.units), count * healers)
-        kinds = max(allies.kinds + enemies.kinds) + 1
-        self.shape = Shape(
-            allies=count,
-            actions=self.n_actions,
-            shields=(_has_shields(allies), _has_shields(enemies)),
-            type_bits=kinds if kinds > 1 else 0,
-            heals=any(unit.healing for unit in units),
-            splashers=tuple(i for i, unit in enumerate(units) if unit.splash),
-            has_corners=bool((field.paths != terrain.STRAIGHT).any()),
-        )
-        ally, enemy = (5 + shields + self.shape.type_bits for shields in self.shape.shields)
-        self.obs_size = count * ally + len(enemies.units) * enemy
-
-        places = [
-            _formation(name, army, getattr(options, name), rows, field, layers)
-            for name, army, rows in [
-                ("ally_start", allies, None),
-                ("enemy_start", enemies, options.enemy_rows),
-            ]
-        ]
-        apart = (
-            torch.cdist(places[0], places[1])
-            - Stats(*stats).radius[:count]
-            - Stats(*stats).radius[count:].T
-        )
-        if apart.min() < 0:
-            raise InputError("the armies overlap; move env.ally_start and env.enemy_start apart")
-        goal = options.ally_start if options.enemy_goal is None else options.enemy_goal
-        # The enemies march in formation; making for one point, they would block each other.
-        goals = torch.tensor(read_point("enemy_goal", goal)) + places[1] - places[1].mean(0)
-        self._goals = goals.T[..., None].contiguous().to(device)
-        self._sight = torch.tensor(options.sight, device=device)
-        own = Stats(*stats[..., 0])
-        x, y = torch.cat(places).T
-        zero, energy = torch.zeros_like(own.health), ENERGY_START * (own.healing > 0)
-        fresh = Units(x, y, own.health, own.shield, energy, zero, zero - 1)
-        self._fresh, self._type_rank, self._stats, self._pairs = (
-            x.to(device) for x in (torch.stack(fresh), 2 * SIDE * own.kind[:count], stats, pairs)
-        )
+        field = terrain.build(*self._ground, layers)
         self._terrain = terrain.Terrain(*(table.to(device) for table in field))
-        self._possible = self._possible_orders(Stats(*stats), roster.Pairs(*pairs)).to(device)
+        self._table = roster.kinds_table(armies, layers, options).to(device)
+        self._teams = Teams(allies, enemies, device)
+        self._starts = Starts(options, armies, self._table, field)
+
+        self.n_agents, self._enemies = len(allies), len(enemies)
+        healers = any(unit.healing for unit in allies.kinds.values())
+        self.n_actions = FIRST_TARGET + max(len(enemies), len(allies) * healers)
+        types, self._epo = max(len(allies.kinds), len(enemies.kinds)), options.epo
+        self.shape = shape = Shape(
+            allies=len(allies),
+            actions=self.n_actions,
+            shields=(bool(_slots_with("shield", [allies])), bool(_slots_with("shield", [enemies]))),
+            type_bits=types if types > 1 else 0,
+            heals=any(unit.healing for unit in kinds),
+            splashers=_slots_with("splash", armies),
+            blasters=_slots_with("blast", armies),
+            has_corners=bool((field.paths != terrain.STRAIGHT).any()),
+            enemy_waits=options.enemy_waits,
+            drawn=self._teams.drawn,
+            smacv2=options.protocol == "smacv2",
+            masks_by_range=self._epo is None,  # with EPO, such a mask would reveal the enemies
+        )
+        ally_row, self._enemy_row = (5 + shields + shape.type_bits for shields in shape.shields)
+        self.obs_size = len(allies) * ally_row + len(enemies) * self._enemy_row + 2 * shape.smacv2
+
+        of_kind = Stats(*self._table[:, None, :, None])
+        self._may_target = roster.pairs_of(of_kind, len(allies.kinds)).may_target[0, :, :, 0] > 0
+        # Teams that never change share one set of tables.
+        self._stats = self._gathered(self._teams.draw(1, torch.Generator(device))[..., None])
+        pairs = roster.pairs_of(Stats(*self._stats.unbind(1)), len(allies))
+        self._pairs = torch.stack(pairs)
         pairs_at_once = CACHED_PAIRS if device.type == "cpu" else 2**40
-        self._blocks_at_once = max(2, pairs_at_once // (LANES * len(units) ** 2))
-        self._tick: Callable[..., Sequence[Tensor]]
+        self._blocks_at_once = max(2, pairs_at_once // (LANES * pairs.harm.numel()))
+        self._compiles = options.compile
         self._tick, self._outcome = (
-            Compiled(rule, self.shape, 3, (roster, terrain, tick, protocol))
-            if options.compile
-            else partial(rule, fixed=self.shape)
-            for rule in (tick.tick, protocol.outcome)
+            self._prepared(tick.tick, 4),
+            self._prepared(protocol.outcome, 3),
         )
 
-    def _possible_orders(self, own: Stats, pair: roster.Pairs) -> Tensor:
-        possible = torch.ones(self.n_agents, self.n_actions, dtype=torch.bool)
-        for ally, row in enumerate(pair.may_target[: self.n_agents, :, 0]):
-            targets = row[: self.n_agents] if own.healing[ally] else row[self.n_agents :]
-            possible[ally, FIRST_TARGET : FIRST_TARGET + len(targets)] = targets > 0
-        return possible
+    def _prepared(self, rule: Rule, batched: int) -> Rule:
+        """The stats follow its `batched` arguments, and are one of them if teams are drawn."""
+        if not self._compiles:
+            return partial(rule, fixed=self.shape)
+        modules = (roster, terrain, tick, protocol)
+        return Compiled(rule, self.shape, batched + self.shape.drawn, modules)
 
     def start(self, count: int, generator: Generator, previous: World | None) -> World:
-        units = self._fresh.repeat(count, 1, 1)
-        places = units[:, :2]
-        places += torch.empty_like(places).uniform_(-JITTER, JITTER, generator=generator)
+        kinds = self._teams.draw(count, generator)
+        places, allies = self._starts.draw(kinds, generator), self.n_agents
         # SMAC numbers allies by type and then from west to east.
-        allies = places[..., : self.n_agents]
-        rank = (self._type_rank + allies[:, :1]).argsort(stable=True)
-        allies.copy_(allies.gather(2, rank.expand_as(allies)))
+        rank = (2 * SIDE * kinds[:, :allies] + places[:, 0, :allies]).argsort(stable=True)
+        kinds[:, :allies] = kinds.gather(1, rank)
+        places[..., :allies] = places.gather(2, rank[:, None].expand(-1, 2, -1))
+        own, zero = Stats(*self._table), torch.zeros_like(places[:, 0])
+        energy = ENERGY_START * (own.healing > 0)
+        x, y = places.unbind(1)
+        fresh = Units(x, y, own.health[kinds], own.shield[kinds], energy[kinds], zero, zero - 1)
+        noise = self._lucky(count, generator)
         # An environment that is only being made or inspected does not wait for the compiler.
-        return self.world_of(units, eagerly=previous is None)
+        world = self.world_of(torch.stack(fresh, 1), kinds, noise, eagerly=previous is None)
+        return world | {"goals": self._starts.goals(places), "possible": self._possible(kinds)}
 
-    def world_of(self, units: Tensor, eagerly: bool = True) -> World:
+    def world_of(self, units: Tensor, kinds: Tensor, noise: World, eagerly: bool = True) -> World:
         """The world as it starts with these `units`, [B, field of `Units`, U]."""
         state = self._in_lanes(units)
         action = state.new_full((len(state), self.n_agents, state.shape[-1]), -1)
         outcome = partial(protocol.outcome, fixed=self.shape) if eagerly else self._outcome
-        tables = (self._sight, self._stats, self._terrain.open)
-        return self._world(outcome(state, state, action, *tables), len(units))[0]
+        found = outcome(state, state, action, self._stats_of(kinds), self._terrain.open)
+        world = self._world(found, len(units))[0] | {"kinds": kinds}
+        if self._epo is not None:
+            unseen = spotting.unseen(len(units), self.n_agents, self._enemies, self.device)
+            world |= spotting.restrict(world, unseen, noise["lucky"], self._enemy_row)
+        return world
 
     def draw(self, count: int, generator: Generator) -> World:
-        return {
-            "luck": torch.rand(count, self._fresh.shape[1], generator=generator, device=self.device)
-        }
+        units = self.n_agents + self._enemies
+        luck = torch.rand(count, units, generator=generator, device=self.device)
+        return {"luck": luck} | self._lucky(count, generator)
+
+    def _lucky(self, count: int, generator: Generator) -> World:
+        if self._epo is None:
+            return {}
+        shape = (count, self.n_agents, self._enemies)
+        return {"lucky": torch.rand(shape, generator=generator, device=self.device) < self._epo}
 
     def step(self, world: World, action: Tensor, noise: World) -> tuple[World, Tensor]:
-        count = len(action)
+        count, stats = len(action), self._stats_of(world["kinds"])
         # An illegal order does nothing, nor does a marauder's on a medivac, which is legal.
-        obeyed = (world["legal"] & self._possible).gather(-1, action.unsqueeze(-1)).squeeze(-1)
-        before, order, action, luck = (
+        obeyed = (world["legal"] & world["possible"]).gather(-1, action.unsqueeze(-1)).squeeze(-1)
+        before, order, luck, goals, action = (
             self._in_lanes(x.float())
-            for x in (world["units"], action * obeyed, action, noise["luck"])
+            for x in (world["units"], action * obeyed, noise["luck"], world["goals"], action)
         )
         pieces = max(1, len(before) // self._blocks_at_once)
         if pieces == 1:
-            state = self._ticked(before, order, luck)
+            state = self._ticked(before, order, luck, goals, stats)
         else:
-            parts = (value.tensor_split(pieces) for value in (before, order, luck))
+            parts = [value.tensor_split(pieces) for value in (before, order, luck, goals)]
+            parts.append(stats.tensor_split(pieces) if self.shape.drawn else (stats,) * pieces)
             state = torch.cat(list(map(self._ticked, *parts)))
-        outcome = self._outcome(before, state, action, self._sight, self._stats, self._terrain.open)
-        return self._world(outcome, count)
+        outcome = self._outcome(before, state, action, stats, self._terrain.open)
+        changes, reward = self._world(outcome, count)
+        if self._epo is not None:
+            changes |= spotting.restrict(changes, world, noise["lucky"], self._enemy_row)
+        return changes, reward
 
-    def _ticked(self, state: Tensor, order: Tensor, luck: Tensor) -> Tensor:
-        tables = (self._goals, self._stats, self._pairs, *self._terrain)
+    def _ticked(self, state: Tensor, *steady: Tensor) -> Tensor:
         for _ in range(TICKS):
-            (state,) = self._tick(state, order, luck, *tables)
+            (state,) = self._tick(state, *steady, self._pairs, *self._terrain)
         return state
+
+    def _possible(self, kinds: Tensor) -> Tensor:
+        """[B, A, actions]: False for a target that the agent's kind can neither hit nor heal."""
+        allies, targets = self.n_agents, self.n_actions - FIRST_TARGET
+        may = self._may_target[kinds[:, :allies, None], kinds[:, None]]
+        heals, hits = (
+            pad(side, [0, targets - side.shape[-1]]) for side in may.tensor_split([allies], -1)
+        )
+        return pad(heals | hits, [FIRST_TARGET, 0], value=True)
+
+    def _stats_of(self, kinds: Tensor) -> Tensor:
+        return self._gathered(self._in_lanes(kinds)) if self.shape.drawn else self._stats
+
+    def _gathered(self, kinds: Tensor) -> Tensor:
+        """[blocks, U, lanes] -> [blocks, field of `Stats`, U, lanes]."""
+        table = self._table.expand(len(kinds), -1, -1)
+        found = table.gather(2, kinds.flatten(1)[:, None].expand(-1, len(self._table), -1))
+        return found.unflatten(2, kinds.shape[1:])
 
     def _in_lanes(self, rows: Tensor) -> Tensor:
         """[B, ...] -> [blocks, ..., lanes]. Compiled rules take two or more blocks of `LANES`."""
-        lanes = LANES if self.options.compile else len(rows)
-        if self.options.compile and (missing := max(-len(rows) % lanes, 2 * lanes - len(rows))):
+        lanes = LANES if self._compiles else len(rows)
+        if self._compiles and (missing := max(-len(rows) % lanes, 2 * lanes - len(rows))):
             rows = torch.cat([rows, rows[:1].expand(missing, *rows.shape[1:])])
         return rows.unflatten(0, (-1, lanes)).movedim(1, -1).contiguous()
 
@@ -195,40 +220,18 @@ class Combat(Task):
     def scene(self, world: World, action: Tensor | None) -> Scene:
         open_to = terrain.build(*self._ground, ("ground", "cliffs")).open.view(2, SIDE, SIDE) > 0
         tiles = torch.where(open_to[0], FLOOR, torch.where(open_to[1], DOOR, WALL)).T.flip(0)
-        units, own = Units(*world["units"][0].cpu()), Stats(*self._stats[..., 0].cpu())
+        units = Units(*world["units"][0].cpu())
+        own = Stats(*self._table[:, world["kinds"][0]].cpu())
         places = torch.stack([SIDE - units.y, units.x], 1) - 0.5
         strength = (units.health + units.shield) / (own.health + own.shield)
         bodies = Bodies(places, own.radius, strength, units.target.long())
         return Scene(tiles, places[: self.n_agents], bodies=bodies)
 
 
-def _has_shields(army: Army) -> bool:
-    return any(unit.shield for unit in army.units)
-
-
-def _formation(
-    option: str,
-    army: Army,
-    given: object,
-    rows: int | None,
-    field: terrain.Terrain,
-    layers: tuple[str, ...],
-) -> Tensor:
-    """[units, 2]: the points of a grid nearest to the start that are open and in view of it."""
-    start = torch.tensor(read_point(option, given))
-    radius = max(unit.radius for unit in army.units)
-    spacing = 2 * (radius + JITTER)
-    reach = torch.arange(-SIDE // spacing, SIDE // spacing + 1)
-    depth = reach if rows is None else torch.arange(rows) - (rows - 1) / 2
-    offsets = spacing * torch.cartesian_prod(reach, depth)
-    points = start + offsets[offsets.norm(dim=1).argsort(stable=True)]
-    for layer in {layers.index(unit.moves) for unit in army.units}:
-        walls = field.walls.split(terrain.SQUARES, 1)[layer]
-        points = points[terrain.wall_at(walls, *points.T)[0] >= radius + JITTER]
-        points = points[terrain.in_view(walls, start, points, berth=JITTER)]
-    if len(points) < len(army.units):
-        raise InputError(
-            f"the ground at env.{option} = {given} has room for {len(points)} of its "
-            f"{len(army.units)} units"
-        )
-    return points[: len(army.units)]
+def _slots_with(field: str, armies: Sequence[Army]) -> tuple[int, ...]:
+    """The slots that may hold a unit that has some of `field`."""
+    flags = []
+    for army in armies:
+        has = [bool(getattr(unit, field)) for unit in army.kinds.values()]
+        flags += [has[kind] for kind in army.fixed] + [any(has)] * army.drawn
+    return tuple(slot for slot, flag in enumerate(flags) if flag)

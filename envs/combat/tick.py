@@ -1,9 +1,11 @@
 """One sixteenth of a game second: enemies choose targets, then all units fight and move at once."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from commrl.envs.combat.roster import Pairs, Shape, Stats, Units, distance, flag
+from commrl.envs.combat.roster import Pairs, Shape, Stats, Units, distance, flag, numbers, pairs_of
 from commrl.envs.combat.terrain import Terrain, wall_at, waypoint
 
 TICK = 1 / 16
@@ -14,11 +16,13 @@ SHIELD_DELAY, SHIELD_RATE = 10.0, 2.0
 ENERGY_START, ENERGY_RATE, ENERGY_CAP, ENERGY_PER_HEALTH = 50.0, 0.5625, 200.0, 0.33
 HEALER_SCAN = 6.0
 HELP_RANGE = 4.0  # how much farther off an enemy notices a unit that has just fired
+WAITING_ROOM = 1.5  # round its start, or a waiting group would jostle for one point
 SPLASH_DEPTH = 0.3
 LEAST_DAMAGE = 0.5  # of a hit on health, whatever the armour
 SIDESTEP = 0.7  # enough to climb out of the hollow between two touching bodies
 _IDLE = 1e3  # a rank after every walker's
 _NOBODY = 2.0**23
+_SPENT = 1e6  # a cooldown that outlasts any episode
 
 
 def tick(
@@ -35,9 +39,13 @@ def tick(
 
     `action` holds for a step's ticks, as does `luck`, a uniform draw for each unit's cooldown.
     """
-    units, own, pair, shape = Units(*state.unbind(1)), Stats(*stats), Pairs(*pairs), fixed
-    field = Terrain(*terrain)
+    units, own, shape = Units(*state.unbind(1)), Stats(*stats.unbind(1)), fixed
+    pair = pairs_of(own, shape.allies) if shape.drawn else Pairs(*pairs)
+    field, number = Terrain(*terrain), numbers(units.x)
     ordered, bound_x, bound_y, marches = _orders(units, own, action, goals)
+    if shape.enemy_waits:
+        strayed = flag(distance(bound_x - units.x, bound_y - units.y) > WAITING_ROOM)
+        marches = marches.where(number < shape.allies, strayed)
     target = torch.cat([ordered, _enemy_targets(units, own, pair, shape)], 1)
     index = target.clamp(min=0).long()
 
@@ -58,17 +66,21 @@ def tick(
     cooldown = cooldown + fires * (
         own.cooldown + SHORTEST_DELAY + (LONGEST_DELAY - SHORTEST_DELAY) * luck
     )
-    shot = fires * (target + 1) - 1
+    shot = fires * flag(own.blast == 0) * (target + 1) - 1
+    # One that is killed goes off in the next tick. Its cooldown then marks it as spent.
+    bursts = flag(own.blast > 0) * fires.maximum((1 - alive) * flag(cooldown <= 0))
     shield, health, calm = _hurt(
-        units, own, *_incoming(units, own, pair, shape, shot, goal_x, goal_y)
+        units, own, *_incoming(units, own, pair, shape, shot, bursts, goal_x, goal_y)
     )
+    if shape.blasters:
+        health, cooldown = health * (1 - bursts), cooldown + _SPENT * bursts
     gained = own.regeneration * TICK
     if shape.heals:
         energy, missing = units.cooldown, of_target(own.health - units.health)
         given = (own.healing * TICK).minimum(energy / ENERGY_PER_HEALTH).minimum(missing) * planted
         energy = (energy - ENERGY_PER_HEALTH * given + ENERGY_RATE * TICK).clamp(max=ENERGY_CAP)
         cooldown = energy.where(own.healing > 0, cooldown)
-        gained = gained + given[:, :, None].where(target[:, :, None] == own.number, 0).sum(1)
+        gained = gained + given[:, :, None].where(target[:, :, None] == number, 0).sum(1)
     survives = flag(health > 0)
     health = (health.clamp(min=0) + gained).minimum(own.health) * survives
     shield = (shield + SHIELD_RATE * TICK * flag(calm > SHIELD_DELAY)).minimum(
@@ -83,7 +95,8 @@ def tick(
     step_x, step_y = share * (goal_x - units.x), share * (goal_y - units.y)
     rank = walks * (ahead + onward) + (1 - walks - 2 * planted) * _IDLE
     push_x, push_y = _pushes(units.x + step_x, units.y + step_y, alive, walks, rank, pair)
-    turn = SIDESTEP * own.hand * walks * engaged.maximum(flag(own.number >= shape.allies))
+    hand = 1 - 2 * (number - 2 * (number / 2).floor())  # the side on which it walks round others
+    turn = SIDESTEP * hand * walks * engaged.maximum(flag(number >= shape.allies))
     step_x, step_y = step_x + push_x - turn * push_y, step_y + push_y + turn * push_x
     share = (own.speed * TICK / distance(step_x, step_y).clamp(min=1e-6)).clamp(max=1) * alive
     x, y = units.x + share * step_x, units.y + share * step_y
@@ -96,15 +109,14 @@ def tick(
 def _orders(units: Units, own: Stats, action: Tensor, goals: Tensor) -> tuple[Tensor, ...]:
     """Allies' targets; then for all units, where they walk without one, and whether they do."""
     allies = action.shape[1]
-    chosen = action - FIRST_TARGET + allies * flag(own.healing[:allies] == 0)
+    chosen = action - FIRST_TARGET + allies * flag(own.healing[:, :allies] == 0)
     east = flag(action == EAST) - flag(action == WEST)
     north = flag(action == NORTH) - flag(action == SOUTH)
-    enemies = torch.ones_like(units.x[:, allies:])
     return (
         chosen.where(action >= FIRST_TARGET, -1),
-        torch.cat([units.x[:, :allies] + MOVE * east, goals[0] * enemies], 1),
-        torch.cat([units.y[:, :allies] + MOVE * north, goals[1] * enemies], 1),
-        torch.cat([east.abs() + north.abs(), enemies], 1),
+        torch.cat([units.x[:, :allies] + MOVE * east, goals[:, 0]], 1),
+        torch.cat([units.y[:, :allies] + MOVE * north, goals[:, 1]], 1),
+        torch.cat([east.abs() + north.abs(), torch.ones_like(goals[:, 0])], 1),
     )
 
 
@@ -113,47 +125,66 @@ def _enemy_targets(units: Units, own: Stats, pair: Pairs, shape: Shape) -> Tenso
 
     A healer takes the most hurt friend nearby, or follows the nearest.
     """
-    first, last = shape.allies, len(own.number) if shape.heals else shape.allies
+    number = numbers(units.x)
+    first, last = shape.allies, len(number) if shape.heals else shape.allies
     me, other = (
         Units(*(x[:, first:, None] for x in units)),
         Units(*(x[:, None, :last] for x in units)),
     )
-    mine, theirs = Stats(*(x[first:, None] for x in own)), Stats(*(x[:last] for x in own))
+    mine, theirs = (
+        Stats(*(x[:, first:, None] for x in own)),
+        Stats(*(x[:, None, :last] for x in own)),
+    )
     apart = distance(other.x - me.x, other.y - me.y)
     gap = apart - mine.radius - theirs.radius
-    gap = gap.where(other.target != mine.number, 0)  # an attacker counts as in range
-    order = (1 + apart).where((me.target != theirs.number) | (gap > mine.range), 0)
+    gap = gap.where(other.target != number[first:, None], 0)  # an attacker counts as in range
+    order = (1 + apart).where((me.target != number[:last]) | (gap > mine.range), 0)
     if shape.heals:
         hurt = (other.health < theirs.health) & (apart <= HEALER_SCAN)
         order = (other.health / theirs.health).where(hurt, 1 + apart).where(mine.healing > 0, order)
     # Else a team could pick off a waiting army one by one, from just outside the others' notice.
     scan = mine.scan + HELP_RANGE * flag(other.cooldown > 0) * flag(theirs.healing == 0)
-    possible = (gap <= scan) & (other.health * pair.may_target[first:, :last] > 0)
+    possible = (gap <= scan) & (other.health * pair.may_target[:, first:, :last] > 0)
     # The index rides in the low digits, since a minimum vectorises far better than an argmin.
-    best = (256 * (256 * order).floor() + theirs.number).where(possible, _NOBODY).amin(2)
+    best = (256 * (256 * order).floor() + number[:last]).where(possible, _NOBODY).amin(2)
     return (best - 256 * (best / 256).floor()).where(best < _NOBODY, -1)
 
 
 def _incoming(
-    units: Units, own: Stats, pair: Pairs, shape: Shape, shot: Tensor, x: Tensor, y: Tensor
+    units: Units,
+    own: Stats,
+    pair: Pairs,
+    shape: Shape,
+    shot: Tensor,
+    bursts: Tensor,
+    x: Tensor,
+    y: Tensor,
 ) -> tuple[Tensor, Tensor]:
     """The damage and the number of hits on each unit. `shot` is whom each fires at, at (x, y)."""
-    struck = flag(shot[:, :, None] == own.number)
-    damage, hits = (pair.harm * struck).sum(1), (own.hits[:, None] * struck).sum(1)
-    if rows := list(shape.splashers):
-        shot, x, y = (value[:, rows, None] for value in (shot, x, y))
+    number, radius = numbers(shot), own.radius[:, None]
+    strikes: list[tuple[Any, Tensor]] = [(slice(None), flag(shot[:, :, None] == number))]
+    if rows := _rows(shape.splashers):
+        shot, x, y, width = (value[:, rows, None] for value in (shot, x, y, own.splash))
         aim_x, aim_y = x - units.x[:, rows, None], y - units.y[:, rows, None]
         length = distance(aim_x, aim_y).clamp(min=1e-6)
         dx, dy = units.x[:, None] - x, units.y[:, None] - y
         along = ((dx * aim_x + dy * aim_y).abs() / length - SPLASH_DEPTH / 2).clamp(min=0)
-        across = ((dx * aim_y - dy * aim_x).abs() / length - own.splash[rows, None] / 2).clamp(
-            min=0
-        )
-        touched = (along * along + across * across <= own.radius**2) & (pair.harm[rows] > 0)
-        struck = flag(touched & (shot >= 0) & (shot != own.number))
-        damage = damage + (pair.harm[rows] * struck).sum(1)
-        hits = hits + (own.hits[rows, None] * struck).sum(1)
-    return damage, hits
+        across = ((dx * aim_y - dy * aim_x).abs() / length - width / 2).clamp(min=0)
+        touched = (along * along + across * across <= radius**2) & (pair.harm[:, rows] > 0)
+        strikes.append((rows, flag(touched & (shot >= 0) & (shot != number) & (width > 0))))
+    if rows := _rows(shape.blasters):
+        dx, dy = (value[:, None] - value[:, rows, None] for value in (units.x, units.y))
+        near = dx * dx + dy * dy <= (own.blast[:, rows, None] + radius) ** 2
+        strikes.append((rows, flag(near & (pair.harm[:, rows] > 0)) * bursts[:, rows, None]))
+    damage = [(pair.harm[:, rows] * struck).sum(1) for rows, struck in strikes]
+    hits = [(own.hits[:, rows, None] * struck).sum(1) for rows, struck in strikes]
+    return sum(damage[1:], damage[0]), sum(hits[1:], hits[0])
+
+
+def _rows(slots: tuple[int, ...]) -> slice | list[int]:
+    """As a slice if they adjoin, which compiles to faster code than a list does."""
+    adjoin = slots and len(slots) == slots[-1] - slots[0] + 1
+    return slice(slots[0], slots[-1] + 1) if adjoin else list(slots)
 
 
 def _hurt(units: Units, own: Stats, damage: Tensor, hits: Tensor) -> tuple[Tensor, Tensor, Tensor]:

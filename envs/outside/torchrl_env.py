@@ -249,7 +249,9 @@ class TorchRLTask(OutsideTask):
         self._by_size: dict[int, Groups] = {}
         with blaming(self.source.name, "being made"):
             game = TorchRLGame(self.source, self._made(1))
-        if isinstance(_unwrapped(game.env), BatchedEnvBase):  # 256 of those might be as many processes
+        if isinstance(
+            _unwrapped(game.env), BatchedEnvBase
+        ):  # 256 of those might be as many processes
             self.eval_batch = None
 
         def call(row: int, method: str, argument: object) -> Shown:

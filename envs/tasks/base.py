@@ -46,6 +46,14 @@ class Scene:
         return cls(torch.empty(0, 0), torch.empty(0, 2), picture=picture.copy())
 
 
+@dataclass(frozen=True)
+class Medium:
+    """A channel that is part of a task. Only the agents that are `linked` send and hear."""
+
+    bits: int  # the most that one may send in a step
+    delay: int  # steps
+
+
 class Task(ABC):
     """Rules as pure functions of a `World`: they never write into one, and `step` draws nothing."""
 
@@ -67,6 +75,7 @@ class Task(ABC):
     skips_idle = False  # a step costs enough to repay giving it the running environments alone
     deaths = False  # a slot may be empty
     births = False  # a life may begin after the first step
+    medium: Medium | None = None
     stats: tuple[str, ...] = ()  # world entries that evaluation reports
 
     def __init__(self, options: Any, device: torch.device) -> None:
@@ -111,6 +120,10 @@ class Task(ABC):
         """[B, N, n_actions], True where an action may be taken."""
         shape = (len(world["step"]), self.n_agents, self.n_actions)
         return torch.ones(shape, dtype=torch.bool, device=self.device)
+
+    def linked(self, world: World) -> Tensor:
+        """[B, N]: who is at the task's `medium`."""
+        raise NotImplementedError
 
     def only(self, chosen: Tensor | None) -> None:  # noqa: B027
         """Say which environments the next call is for. Pure rules may as well compute them all."""

@@ -172,7 +172,9 @@ class PolicyGradient(Settings):
     returns: Literal["own", "team"] = setting("own", "whose reward an agent learns from")
     entropy: float = setting(0.01, "first weight of the entropy bonus", 0, 100)
     gaussian_entropy: float = setting(0.002, "the same, for continuous actions", 0, 100)
-    gate_entropy: float = setting(0.1, "a learned gate's entropy counts as this share of that", 0, 100)
+    gate_entropy: float = setting(
+        0.1, "a learned gate's entropy counts as this share of that", 0, 100
+    )
     final_entropy_share: float = setting(1.0, "that weight ends the schedule at this share", 0, 1)
     barrier: bool = setting(False, "that bonus is for the mean log-probability, not the entropy")
     action_scale: float = setting(0.8, "first deviation of continuous actions in [-1, 1]", *SCALES)

@@ -22,7 +22,15 @@ from commrl.core.errors import InputError
 from commrl.core.keys import Key
 
 # What a policy may read from a task. The global state is not here: it is for training only.
-TASK_KEYS = (keys.OBSERVATION, keys.ACTION_MASK, keys.ALIVE, keys.IS_INIT, keys.TEAM, keys.POSITION)
+TASK_KEYS = (
+    keys.OBSERVATION,
+    keys.ACTION_MASK,
+    keys.ALIVE,
+    keys.IS_INIT,
+    keys.TEAM,
+    keys.POSITION,
+    keys.LINKED,
+)
 OUR_PACKAGES = ("commrl.components", "commrl.pipelines")
 _PLAIN = (nn.Linear, nn.ReLU, nn.Sequential, nn.ModuleList)
 

@@ -16,7 +16,7 @@ from commrl.components import (
     trust,
 )
 from commrl.components.channel import BITS_PER_VALUE, ON_AIR, Link, Meter
-from commrl.components.gates import Allowance
+from commrl.components.gates import Allowance, OpenGate
 from commrl.components.packets import (
     BID,
     OWN_OPEN,
@@ -32,6 +32,7 @@ from commrl.core import keys
 from commrl.core.errors import InputError, say_once
 from commrl.core.reading import overruled, unrecorded
 from commrl.envs import TaskEnv
+from commrl.envs.tasks.base import Medium
 from commrl.pipelines.config import Config, link_sections, names
 from commrl.pipelines.policy import build
 from commrl.pipelines.policy.graph import is_ours, leaves
@@ -89,6 +90,10 @@ def _connected(parts: Parts, config: Config, env: TaskEnv, packets: bool) -> Pol
     if parts.receiver is None:
         return parts.policy(*roster, kind=kind)
     if parts.channel is not None:
+        if env.task.medium:
+            raise InputError(
+                f"{config.task} has a channel of its own, so a recipe may not bring one"
+            )
         with unrecorded():
             faulty = config.channel != link_sections.Channel() or config.defence.active
             if faulty or count or packets or teams > 1 or config.value_bits:
@@ -102,6 +107,8 @@ def _connected(parts: Parts, config: Config, env: TaskEnv, packets: bool) -> Pol
     if bits is not None:
         parts = replace(parts, gate=Chain(allowance, parts.gate))
     builder = _Builder(parts, config, env)
+    if medium := env.task.medium:
+        _require_fit(parts, builder.packet_bits, medium, config.task)
     allowance.messages = (bits or 0) / (builder.packet_bits * parts.rounds)
     if 0 < allowance.messages < RARE * env.n_agents:
         say_once(
@@ -114,6 +121,17 @@ def _connected(parts: Parts, config: Config, env: TaskEnv, packets: bool) -> Pol
     return parts.policy(*roster, kind=ProbingPolicy if builder.probes else kind)
 
 
+def _require_fit(parts: Parts, packet_bits: int, medium: Medium, task: str) -> None:
+    """A wider channel would make an easier task under the same name."""
+    if (bits := packet_bits * parts.rounds) > medium.bits:
+        raise InputError(
+            f"{task} carries {medium.bits} bit a step, and this team sends {bits:,}; use one "
+            f"round and channel.codebook {medium.bits}"
+        )
+    if not isinstance(parts.gate, OpenGate):
+        raise InputError(f"on {task}, silence would be one more symbol; use gate.kind open")
+
+
 def has_one_choice(env: TaskEnv) -> bool:
     return not (env.task.continuous or env.task.action_parts)
 
@@ -121,7 +139,7 @@ def has_one_choice(env: TaskEnv) -> bool:
 class _Builder:
     def __init__(self, parts: Parts, config: Config, env: TaskEnv) -> None:
         self.config, self.agents, self.rounds = config, env.n_agents, parts.rounds
-        self.obs_size, self.has_teams = env.obs_size, any(env.teams)
+        self.obs_size, self.has_teams, self.medium = env.obs_size, any(env.teams), env.task.medium
         graph = parts.policy().to(env.device).graph
         values = try_step(graph, env)
         self.widths = {key: values[key].shape[-1] for key in graph.written if values[key].ndim}
@@ -136,6 +154,8 @@ class _Builder:
 
     def stages(self) -> Stages:
         yield "pack", Pack(self.layout)
+        if self.medium:
+            yield "linked_senders", links.LinkedSenders()
         yield "own_gate", Link().remap({ON_AIR: OWN_OPEN})
         if self.bids and keys.IMPORTANCE not in self.widths:
             yield "scorer", build.novelty(self.config, self.obs_size)
@@ -153,6 +173,8 @@ class _Builder:
     def _lying(self) -> Stages:
         chosen, slots = self.config.liars, self.config.liars.slots
         yield "forced_gate", liars.ForceGate(slots, opened=chosen.kind != "muted")
+        if self.medium:
+            yield "linked_liars", links.LinkedSenders()
         if chosen.kind not in ("muted", "inflating"):
             learned = f"learned_liar_{chosen.count}_{chosen.collude}"
             learned += "" if chosen.first is None else f"_from_{chosen.first}"
@@ -202,7 +224,7 @@ class _Builder:
         channel, size = self.config.channel, self.layout.size
         if channel.noise:
             yield "noise", distortion.Noise(channel.noise, size)
-        if exchanges := channel.delay * self.rounds:
+        if exchanges := (channel.delay + (self.medium.delay if self.medium else 0)) * self.rounds:
             yield "delay", distortion.Delay(PACKET, size, exchanges)
             yield "delayed_gate", distortion.Delay(ON_AIR, 1, exchanges)
         masks: dict[str, Module] = {}
@@ -214,6 +236,8 @@ class _Builder:
             masks["range"] = links.Range(channel.range)
         if channel.graph != "full":
             masks["graph"] = links.Wiring(links.adjacency(channel.graph, self.agents))
+        if self.medium:
+            masks["linked_receivers"] = links.LinkedReceivers()
         yield from masks.items()
         yield "reach", Reach([mask.out_keys[0] for mask in masks.values()], to_self)
         yield "deliver", Deliver(to_self)

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from commrl.core.errors import InputError
+from commrl.core.settings import as_record, flatten
 from commrl.pipelines.config import names
 from commrl.pipelines.files import read_json
-from commrl.pipelines.run.folder import RunFolder, code_of, stored_settings
+from commrl.pipelines.run.folder import RunFolder, code_of, config_from, stored_settings
 from commrl.pipelines.run.metrics import HEADLINE
 from commrl.pipelines.study.folder import STRESS, StudyFolder, current_stress
 
@@ -142,7 +143,8 @@ def _read(path: Path, name: str, results: Results, explained: bool = False) -> I
                 results.missing.append(f"{name} {state}")
             return
         record = read_json(folder.config)
-        settings = stored_settings(record) | {"recipe": record["recipe"]}
+        settings = flatten(as_record(config_from(stored_settings(record))))
+        settings["recipe"] = record["recipe"]
         with folder.metrics.open(newline="", encoding="utf-8-sig") as file:
             header, *rows = filter(None, csv.reader(file))
         curves = {

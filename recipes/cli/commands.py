@@ -66,6 +66,7 @@ def _list() -> None:
         task, config = rules(options, torch.device("cpu")), resolve("immac", name)
         rows.append([name, task.n_agents, task.horizon, config.learner, f"{config.frames:,}"])
     _table(["task", "agents", "steps", "learner", "frames"], rows)
+    print("foraging/ID takes any id of the lbforaging package")
     print(
         "outside tasks: vmas/NAME, pettingzoo/MODULE, gymnasium/ID, smac/MAP, smacv2/MAP, "
         "module:factory"

@@ -51,7 +51,9 @@ class Fight:
         units[0, :2] = torch.tensor(places).T
         for field, values in fields.items():
             units[0, Units._fields.index(field)] = torch.tensor(values)
-        self.env.world |= self.env.task.world_of(units)
+        self.env.world |= self.env.task.world_of(
+            units, self.env.world["kinds"], self.env.task.draw(1, None)
+        )
         self.now = self.env.shown()
 
     @property
@@ -214,7 +216,7 @@ def test_a_lone_zergling_reaches_its_prey_from_anywhere(name):
     picked = cells[torch.randint(len(cells), (64, 2))]
     units = env.world["units"].clone()
     units[:, 0], units[:, 1] = picked // 32 + 0.5, picked % 32 + 0.51
-    env.world |= env.task.world_of(units)
+    env.world |= env.task.world_of(units, env.world["kinds"], {})
     for _ in range(34):
         env.advance(torch.full((64, 1), STOP))
     assert (Units(*env.world["units"].unbind(1)).shield[:, 0] < 50).all()
