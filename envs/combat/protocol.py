@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from commrl.core.lanes import flag, lanes_second
 from commrl.envs.combat.battle import SIDE
-from commrl.envs.combat.roster import Shape, Stats, Units, distance, flag
+from commrl.envs.combat.roster import Shape, Stats, Units, distance
 from commrl.envs.combat.terrain import CELLS, square_of
 from commrl.envs.combat.tick import ENERGY_CAP, FIRST_TARGET, NORTH, TICK
 
@@ -53,7 +54,7 @@ def outcome(
         (flag(earlier.health > 0) * dead.maximum(over[:, None]))[:, :allies],
         torch.stack([reward, over, won, dead[:, :allies].sum(1), dead[:, allies:].sum(1)], 1),
     )
-    return [value.movedim(-1, 1).contiguous() for value in found]
+    return lanes_second(*found)
 
 
 def _result(before: Units, now: Units, own: Stats, shape: Shape) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,8 +1,4 @@
-"""A battle's units as tensors: allies first, then enemies.
-
-The rules work on `[blocks, units, lanes]`, where environments fill the lanes of each block. With
-that axis last, every loop over units or pairs of units is vectorised.
-"""
+"""A battle's units as tensors, `[blocks, units, lanes]`: allies first, then enemies."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from commrl.core.lanes import flag
 from commrl.envs.combat.battle import Army, CombatOptions, Unit
 
 LEAST_SCAN, SCAN_PAST_RANGE = 5.0, 0.5
@@ -126,11 +123,6 @@ def pairs_of(own: Stats, allies: int) -> Pairs:
 def numbers(per_unit: Tensor) -> Tensor:
     """[U, 1]: each unit's index."""
     return torch.arange(per_unit.shape[1], dtype=torch.float32, device=per_unit.device)[:, None]
-
-
-def flag(condition: Tensor) -> Tensor:
-    """As 0 or 1. Compiled code stores booleans one at a time, and floats a vector at a time."""
-    return condition.float()
 
 
 def distance(dx: Tensor, dy: Tensor) -> Tensor:

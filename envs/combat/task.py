@@ -8,6 +8,7 @@ import torch
 from torch import Generator, Tensor
 from torch.nn.functional import pad
 
+from commrl.core import lanes
 from commrl.core.compiling import Compiled
 from commrl.envs.combat import protocol, roster, spotting, terrain, tick
 from commrl.envs.combat.battle import SIDE, Army, read_armies, read_regions
@@ -18,7 +19,6 @@ from commrl.envs.combat.tick import ENERGY_START, FIRST_TARGET
 from commrl.envs.tasks.base import DOOR, FLOOR, WALL, Bodies, Scene, Task, World
 
 TICKS = 8  # in a step
-LANES = 16  # floats in the widest CPU vector
 CACHED_PAIRS = 2**17  # of units, whose values in a tick fit a CPU's cache
 
 Rule = Callable[..., Sequence[Tensor]]
@@ -78,7 +78,7 @@ class Combat(Task):
         pairs = roster.pairs_of(Stats(*self._stats.unbind(1)), len(allies))
         self._pairs = torch.stack(pairs)
         pairs_at_once = CACHED_PAIRS if device.type == "cpu" else 2**40
-        self._blocks_at_once = max(2, pairs_at_once // (LANES * pairs.harm.numel()))
+        self._blocks_at_once = max(2, pairs_at_once // (lanes.LANES * pairs.harm.numel()))
         self._compiles = options.compile
         self._tick, self._outcome = (
             self._prepared(tick.tick, 4),
@@ -89,7 +89,7 @@ class Combat(Task):
         """The stats follow its `batched` arguments, and are one of them if teams are drawn."""
         if not self._compiles:
             return partial(rule, fixed=self.shape)
-        modules = (roster, terrain, tick, protocol)
+        modules = (lanes, roster, terrain, tick, protocol)
         return Compiled(rule, self.shape, batched + self.shape.drawn, modules)
 
     def start(self, count: int, generator: Generator, previous: World | None) -> World:
@@ -176,14 +176,10 @@ class Combat(Task):
         return found.unflatten(2, kinds.shape[1:])
 
     def _in_lanes(self, rows: Tensor) -> Tensor:
-        """[B, ...] -> [blocks, ..., lanes]. Compiled rules take two or more blocks of `LANES`."""
-        lanes = LANES if self._compiles else len(rows)
-        if self._compiles and (missing := max(-len(rows) % lanes, 2 * lanes - len(rows))):
-            rows = torch.cat([rows, rows[:1].expand(missing, *rows.shape[1:])])
-        return rows.unflatten(0, (-1, lanes)).movedim(1, -1).contiguous()
+        return lanes.in_lanes(rows, self._compiles)
 
     def _world(self, outcome: Sequence[Tensor], count: int) -> tuple[World, Tensor]:
-        found = protocol.Outcome(*(value.flatten(0, 1)[:count] for value in outcome))
+        found = protocol.Outcome(*lanes.as_rows(outcome, count))
         reward, over, won, dead_allies, dead_enemies = found.totals.unbind(1)
         world = {
             "units": found.units,

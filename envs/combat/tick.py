@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from commrl.envs.combat.roster import Pairs, Shape, Stats, Units, distance, flag, numbers, pairs_of
+from commrl.core.lanes import flag
+from commrl.envs.combat.roster import Pairs, Shape, Stats, Units, distance, numbers, pairs_of
 from commrl.envs.combat.terrain import Terrain, wall_at, waypoint
 
 TICK = 1 / 16

@@ -1,23 +1,22 @@
-"""Level-Based Foraging, by the rules of the lbforaging package.
-
-Foods and agents are `things`, each a row, a column and a level. The rules put environments on the
-last axis and use floats as flags, which is what a CPU vectorises.
-"""
+"""Level-Based Foraging, by the rules of the lbforaging package."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import torch
 from torch import Generator, Tensor
 
+from commrl.core import lanes
+from commrl.core.compiling import Compiled
 from commrl.core.errors import InputError
 from commrl.core.settings import Settings, setting
-from commrl.envs.tasks import grid
+from commrl.envs.tasks import foraging_rules, grid
 from commrl.envs.tasks.base import GOAL, MAX_HORIZON, Scene, Task, World
 
-ACTIONS = (grid.STAY, grid.UP, grid.DOWN, grid.LEFT, grid.RIGHT, grid.STAY)
-LOAD = 5
+COMPILES_FROM = 1024  # environments; with fewer, a step is mostly overhead
 STRONGEST = 3  # no food needs more than this many agents
 # No two foods lie this near, so no cell is beside two.
 _SPAN = range(-2, 3)
@@ -46,6 +45,7 @@ class ForagingOptions(Settings):
     max_food_level: int | None = setting(None, "none: the three weakest agents' sum", 1, 1000)
     penalty: float = setting(0.0, "the cost of a load that fails", 0, 1e6)
     observation: Literal["list", "grid"] = setting("list", "of things in sight, or three layers")
+    compile: bool = setting(True, f"compile the rules for {COMPILES_FROM:,} or more environments")
     horizon: int = setting(50, "steps before an episode ends", 1, MAX_HORIZON)
 
     def __post_init__(self) -> None:
@@ -74,33 +74,29 @@ def read_id(text: str) -> ForagingOptions:
 
 
 class Foraging(Task):
-    """The world's `things` [B, 3, F + N] are the foods in row-major order, and then the agents.
+    """Load foods together. The world holds `things` [B, 3, F + N], as in `foraging_rules`."""
 
-    A food that has been eaten, or that found no room, has level 0.
-    """
-
+    skips_idle = True
     stats = ("summed_return",)
 
     def setup(self) -> None:
         options, device = self.options, self.device
         side, agents, foods = options.size, options.agents, options.foods
-        self.n_agents, self.n_actions, self._foods = agents, len(ACTIONS), foods
-        self._window = 2 * options.sight + 1
-        self.obs_size = 3 * (self._window**2 if options.observation == "grid" else foods + agents)
-        self._moves = torch.tensor(ACTIONS, device=device).T.float()
+        self.n_agents, self.n_actions, self._foods = agents, foraging_rules.LOAD + 1, foods
+        layered = options.observation == "grid"
+        self.obs_size = 3 * ((2 * options.sight + 1) ** 2 if layered else foods + agents)
+        self._rules = foraging_rules.Rules(side, foods, options.sight, options.penalty, layered)
+        self._compiles = options.compile
+        self._compiled = {
+            rule: Compiled(rule, self._rules, batched, (foraging_rules, lanes))
+            for rule, batched in [(foraging_rules.advance, 3), (foraging_rules.observe, 1)]
+        }
         self._too_near = grid.neighbours(side, side, TOO_NEAR).to(device)
         where = grid.coordinates(side, side)
         self._inner = ((where > 0) & (where < side - 1)).all(1).to(device)
-        # Each agent lists the foods, itself, and then the others.
-        order = [[me, *range(me), *range(me + 1, agents)] for me in range(agents)]
-        order = [[*range(foods), *(foods + agent for agent in row)] for row in order]
-        self._order = torch.tensor(order, device=device)
-        lists = [torch.ones(count, count, device=device) for count in (foods, agents)]
-        self._earlier = torch.block_diag(*(ones.tril(-1) for ones in lists))
-        self._later = torch.block_diag(*(ones.triu(1) for ones in lists))
-        self._slot = torch.arange(foods + agents, device=device).float()[:, None]
         highest = max(options.max_food_level or STRONGEST * options.max_level, options.max_level)
-        self._scale = 1 / torch.tensor([side - 1, side - 1, highest], device=device)[:, None]
+        each = torch.tensor([side - 1, side - 1, highest]).repeat_interleave(foods + agents)
+        self._highest = torch.tensor([*each, self.horizon], device=device).float()
 
     def start(self, count: int, generator: Generator, previous: World | None) -> World:
         options, cells, foods = self.options, self.options.size**2, self._foods
@@ -131,81 +127,28 @@ class Foraging(Task):
         }
 
     def step(self, world: World, action: Tensor, noise: World) -> tuple[World, Tensor]:
-        things, foods, action = _lanes(world["things"]), self._foods, action.T
-        food_place, food_level = things[:2, None, :foods], things[2, :foods]
-        place, level, there = things[:2, foods:], things[2, foods:], food_level.sign()
-
-        move = self._moves.index_select(1, action.flatten()).view_as(place)
-        goal = (place + move).clamp_(0, self.options.size - 1)
-        onto_food = (_apart(goal, food_place).eq_(0) * there).sum(1)
-        goal.lerp_(place, onto_food)
-        sole_claim = _apart(goal, goal[:, None]).eq_(0).sum(1).eq_(1)
-        place.lerp_(goal, sole_claim)
-
-        loads = _apart(place, food_place).eq_(1) * there * (action == LOAD)[:, None]
-        lifts = loads * level[:, None]
-        strength = lifts.sum(0)
-        taken = food_level * (strength - food_level).ge_(0)
-        reward = (lifts * (taken / (strength * world["spawned"]).clamp_(min=1))).sum(1)
-        if self.options.penalty:
-            reward -= self.options.penalty * (loads * (1 - taken.sign())).sum(1)
-        food_level -= taken
-        cleared = food_level.sum(0) == 0
+        given = (world["things"], action.float(), world["spawned"])
+        things, reward, summed, left = self._apply(foraging_rules.advance, *given)
         changes = {
-            "things": things.permute(2, 0, 1),
-            "summed_return": world["summed_return"] + reward.sum(0),
-            "success": cleared,
-            "terminated": cleared | (world["step"] >= self.horizon - 1),
+            "things": things,
+            "summed_return": world["summed_return"] + summed,
+            "success": left == 0,
+            "terminated": (left == 0) | (world["step"] >= self.horizon - 1),
         }
-        return changes, reward.T.contiguous()
+        return changes, reward
 
     def observe(self, world: World) -> Tensor:
-        things = world["things"].permute(1, 2, 0).contiguous()
-        return self._layers(things) if self.options.observation == "grid" else self._listed(things)
+        return self._apply(foraging_rules.observe, world["things"])[0]
 
-    def _listed(self, things: Tensor) -> Tensor:
-        """What is in sight first, then (-1, -1, 0) for the rest of the foods, and of the agents."""
-        sight, foods, count = self.options.sight, self._foods, things.shape[-1]
-        own = things[:2, foods:, None]
-        seen = things.index_select(1, self._order.flatten()).unflatten(1, self._order.shape)
-        corner = (own - sight).clamp_(min=0)
-        place = seen[:2].sub_(corner)
-        # Agents are seen in a whole window from the clipped corner, so farther off than foods.
-        room = 2 * sight - place
-        room[:, :, :foods] += own - sight - corner
-        margin = torch.minimum(room, place, out=room)
-        visible = margin[0].minimum(margin[1]).ge_(0).mul_(seen[2].sign())
-        place.add_(1).mul_(visible).sub_(1)
-        seen[2] *= visible
-        # One in sight moves up past the hidden before it, and a hidden one down past those after.
-        slot = self._slot + (self._later @ visible).lerp_(self._earlier @ (visible - 1), visible)
-        listed = things.new_empty(count, *self._order.shape, 3)
-        listed.permute(3, 1, 2, 0).scatter_(2, slot.long().expand_as(seen), seen)
-        return listed.flatten(2)
-
-    def _layers(self, things: Tensor) -> Tensor:
-        """Agents' levels, foods' levels, and 1 where a cell is free, in a centred window."""
-        foods, window, count = self._foods, self._window, things.shape[-1]
-        own, level = things[:2, foods:], things[2].clone()
-        # Of agents that share a cell, the last is shown.
-        covered = (_apart(own, own[:, None]).eq_(0) * self._later[foods:, foods:, None]).sum(1)
-        level[foods:] *= covered.eq_(0)
-        corner = own[:, :, None] - self.options.sight
-        place = things[:2, None] - corner
-        inside = place.clamp(0, window - 1)
-        level = level * (place - inside).abs_().sum(0).eq_(0)
-        index = (inside[0] * window + inside[1] + window**2 * (self._slot < foods)).long()
-        layers = things.new_zeros(self.n_agents, 3 * window**2, count).scatter_add_(1, index, level)
-        agents, food, free = layers.unflatten(1, (3, window, window)).unbind(1)
-        reach = corner + torch.arange(window, device=self.device)[:, None]
-        rows, columns = (reach.clamp(0, self.options.size - 1) - reach).eq_(0)
-        torch.mul((agents + food).eq_(0) * rows[:, :, None], columns[:, None], out=free)
-        return layers.flatten(0, 1).T.contiguous().view(count, self.n_agents, -1)
+    def _apply(self, rule: Callable[..., list[Tensor]], *rows: Tensor) -> list[Tensor]:
+        compiled = self._compiles and len(rows[0]) >= COMPILES_FROM
+        function = self._compiled[rule] if compiled else partial(rule, fixed=self._rules)
+        results = function(*(lanes.in_lanes(value, compiled) for value in rows))
+        return lanes.as_rows(results, len(rows[0]))
 
     def state(self, world: World) -> Tensor:
-        things = world["things"] * self._scale * world["things"][:, 2:].sign()
-        clock = world["step"][:, None].clamp(max=self.horizon) / self.horizon
-        return torch.cat([things.flatten(1), clock], 1)
+        clock = world["step"].clamp(max=self.horizon).float()[:, None]
+        return torch.cat([world["things"].flatten(1), clock], 1).div_(self._highest)
 
     def positions(self, world: World) -> Tensor:
         return world["things"][:, :2, self._foods :].mT.clone()
@@ -215,14 +158,3 @@ class Foraging(Task):
         tiles = torch.zeros(self.options.size, self.options.size, dtype=torch.long)
         tiles[row[level > 0], column[level > 0]] = GOAL
         return Scene(tiles, self.positions(world)[0], "food")
-
-
-def _lanes(things: Tensor) -> Tensor:
-    """A copy, as [3, F + N, B]."""
-    return things.permute(1, 2, 0).clone(memory_format=torch.contiguous_format)
-
-
-def _apart(places: Tensor, others: Tensor) -> Tensor:
-    """[N, M, B]: the steps from each of `places` [2, N, B] to each of `others` [2, 1, M, B]."""
-    rows, columns = (places[:, :, None] - others).abs_()
-    return rows + columns

@@ -8,6 +8,7 @@ import torch
 
 from commrl import envs
 from commrl.core import keys
+from commrl.core.compiling import has_compiler
 from commrl.core.errors import InputError
 
 IDS = [
@@ -85,7 +86,10 @@ def test_starts_and_random_play_have_the_packages_statistics(name):
         each = [(things * there).sum(2), (things * there).square().sum(2), there.sum(2)]
         return torch.cat([*each, things[:, 2, -2:], earned[:, None]], 1)
 
-    env, luck = envs.make(f"foraging/{name}", 8000, horizon=12), np.random.default_rng(0)
+    env, luck = (
+        envs.make(f"foraging/{name}", 8000, horizon=12, compile=False),
+        np.random.default_rng(0),
+    )
     torch.manual_seed(0)
     things = env.world["things"]
     for _ in range(12):
@@ -131,3 +135,13 @@ def test_every_registered_id_means_what_it_does_in_the_package():
 def test_a_bad_id_is_refused_by_its_cause(name, cause):
     with pytest.raises(InputError, match=cause):
         envs.make(f"foraging/{name}")
+
+
+def test_many_environments_run_compiled_and_give_the_same():
+    fast, plain = (envs.make("foraging/2s-6x6-3p-2f", 1030, compile=on) for on in (True, False))
+    for step in range(20):
+        action, going = plain.rand_action()[keys.ACTION], torch.arange(1030) >= step
+        ours, theirs = (env.advance(action, going).to_dict() for env in (fast, plain))
+        torch.testing.assert_close(ours, theirs)
+    assert plain.world["summed_return"].any()
+    assert all(rule.active == has_compiler() for rule in fast.task._compiled.values())
