@@ -7,6 +7,7 @@ import torch
 
 from commrl import envs
 from commrl.core import keys
+from commrl.envs.combat.battle import PRESETS
 
 
 def at_random(env, now):
@@ -57,7 +58,7 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     torch.set_num_threads(1)
     print("| Map | Random | Focus fire |\n|---|---|---|")
-    for task in (name for name in envs.TASKS if name.startswith("combat/")):
+    for task in (f"combat/{name}" for name, options in PRESETS.items() if not options.starts):
         scores = [score(envs.make(task, 256), player) for player in (at_random, focus_fire)]
         cells = [f"{total.mean():.1f} ({won.float().mean():.0%})" for total, won, _ in scores]
         print(f"| `{task.removeprefix('combat/')}` |", " | ".join(cells), "|", flush=True)

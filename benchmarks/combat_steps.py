@@ -17,7 +17,7 @@ import torch
 from commrl import envs
 from commrl.envs.combat.battle import PRESETS
 
-NOT_IN_SMAX = ("MMM2", "corridor", "2c_vs_64zg")
+IN_SMAX = ("3m", "8m", "5m_vs_6m", "2s3z", "3s5z", "3s5z_vs_3s6z", "6h_vs_8z")
 
 
 def measure(name: str, args: argparse.Namespace) -> list[float]:
@@ -35,7 +35,7 @@ def measure(name: str, args: argparse.Namespace) -> list[float]:
     play()  # compiles, and puts the episodes out of step
     with ExitStack() as stack:
         peer = None
-        if args.smax and name not in NOT_IN_SMAX:
+        if args.smax and name in IN_SMAX:
             script = Path(__file__).with_name("peers") / "smax_steps.py"
             command = [args.smax, script, name, str(args.envs), str(args.steps)]
             peer = stack.enter_context(subprocess.Popen(command, stdin=-1, stdout=-1, text=True))

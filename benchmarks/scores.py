@@ -48,6 +48,25 @@ GROUPS = {
         f"immac combat/{name}"
         for name in ("2c_vs_64zg", "MMM2", "3s5z_vs_3s6z", "6h_vs_8z", "corridor")
     ],
+    "field": [
+        "commnet sensor --channel.codebook 1",
+        *(
+            f"{method} {task}"
+            for task in ("sensor", "switch", "hallway", "hallway/group", "hallway --env.delay 5")
+            for method in ("commnet", "silent")
+        ),
+    ],
+    # As in MASIA: agents of level 1, and 25 steps.
+    "foraging": [
+        f"{method} foraging/grid-1s-{sizes}-coop --env.max_level 1 --env.horizon 25"
+        for sizes in ("8x8-2p-2f", "11x11-6p-4f")
+        for method in ("commnet", "silent")
+    ],
+    "spotting": [
+        f"{method} combat/{task}"
+        for task in ("1o2r_vs_4r", "1o10b_vs_1r", "protoss_5_vs_5 --env.epo 0")
+        for method in ("tarmac", "silent")
+    ],
     "hidden": [
         f"{method} {task}"
         for task in (
@@ -98,6 +117,7 @@ COLUMNS = {
     "length": 2,
     "send_rate": 3,
     "completed": 1,
+    "summed_return": 3,
     "CPU s": 0,
     "GB": 2,
 }

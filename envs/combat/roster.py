@@ -111,7 +111,8 @@ def kinds_table(armies: Sequence[Army], layers: tuple[str, ...], options: Combat
 def pairs_of(own: Stats, allies: int) -> Pairs:
     one, other = Stats(*(x[:, :, None] for x in own)), Stats(*(x[:, None] for x in own))
     number = numbers(own.health)
-    friend = flag((number[:, None] < allies) == (number < allies))[None]
+    side = flag(number < allies)
+    friend = flag(side[:, None] == side)[None]
     each = one.damage + one.bonus * other.armoured + one.light_bonus * other.light
     reaches = flag(one.damage > 0) * (1 - other.flies * (1 - one.hits_air))
     harm = (1 - friend) * reaches * one.hits * each

@@ -168,11 +168,15 @@ def _incoming(
         shot, x, y, width = (value[:, rows, None] for value in (shot, x, y, own.splash))
         aim_x, aim_y = x - units.x[:, rows, None], y - units.y[:, rows, None]
         length = distance(aim_x, aim_y).clamp(min=1e-6)
+        # Stacked, so that compiled code works these out once and not again for every pair.
+        sweeps = flag(shot >= 0) * flag(width > 0)
+        each = torch.stack([aim_x / length, aim_y / length, x, y, shot, sweeps], 1)
+        aim_x, aim_y, x, y, shot, sweeps = each.unbind(1)
         dx, dy = units.x[:, None] - x, units.y[:, None] - y
-        along = ((dx * aim_x + dy * aim_y).abs() / length - SPLASH_DEPTH / 2).clamp(min=0)
-        across = ((dx * aim_y - dy * aim_x).abs() / length - width / 2).clamp(min=0)
-        touched = (along * along + across * across <= radius**2) & (pair.harm[:, rows] > 0)
-        strikes.append((rows, flag(touched & (shot >= 0) & (shot != number) & (width > 0))))
+        along = ((dx * aim_x + dy * aim_y).abs() - SPLASH_DEPTH / 2).clamp(min=0)
+        across = ((dx * aim_y - dy * aim_x).abs() - width / 2).clamp(min=0)
+        touched = flag(along * along + across * across <= radius * radius) * sweeps
+        strikes.append((rows, touched * flag(pair.harm[:, rows] > 0) * flag(shot != number)))
     if rows := _rows(shape.blasters):
         dx, dy = (value[:, None] - value[:, rows, None] for value in (units.x, units.y))
         near = dx * dx + dy * dy <= (own.blast[:, rows, None] + radius) ** 2

@@ -6,6 +6,7 @@ from test_combat import ATTACK, DUMMIES, EAST, STOP, Fight, make
 from torch.testing import assert_close
 
 from commrl.core import keys
+from commrl.core.compiling import has_compiler
 from commrl.core.errors import InputError
 from commrl.envs.combat import terrain
 from commrl.envs.combat.roster import Units
@@ -205,3 +206,19 @@ def test_a_user_places_some_kinds_at_random_and_the_rest_keep_their_formation():
 def test_bad_teams_and_starts_are_refused_by_their_cause(options, cause):
     with pytest.raises(InputError, match=cause):
         make("3m", **options)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not has_compiler(), reason="this machine has no C++ compiler")
+def test_drawn_teams_compile_and_agree_with_the_eager_rules():
+    options = {"mix": "2 colossus, 2 medivac, 2 baneling, 3 marine", "epo": 0.5}
+    eager, compiled = (make("zerg_5_vs_5", 37, compile=on, **options) for on in (False, True))
+    eager.reset(), compiled.reset()
+    same = 0
+    for _ in range(30):
+        compiled.world, action = eager.world, eager.rand_action()[keys.ACTION]
+        one, other = eager.advance(action), compiled.advance(action)
+        rows = [(one[k].float() - other[k].float()).flatten(1) for k in one.keys(True, True)]
+        same += (torch.cat(rows, 1).abs().amax(1) < 1e-3).sum()
+    assert compiled.task._tick.active and compiled.task._outcome.active
+    assert same > 0.98 * 30 * 37 and eager.world["dead_enemies"].any()
