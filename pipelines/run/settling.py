@@ -14,7 +14,8 @@ from commrl.pipelines.run import seeding
 from commrl.pipelines.run.evaluation import BATCH, evaluate, rehearsed
 from commrl.pipelines.run.metrics import judged_return
 
-FEWEST_EPISODES = 32
+FEWEST_EPISODES, FEWEST_LONG_EPISODES = 32, 4
+ENOUGH_STEPS = 8192  # beyond these, episodes count as long
 
 
 def with_mode(config: Config, greedy: bool) -> Config:
@@ -23,7 +24,8 @@ def with_mode(config: Config, greedy: bool) -> Config:
 
 def prefers_greedy(policy: Policy, config: Config, env: TaskEnv, episodes: int) -> bool:
     """Whether the likeliest action does as well as sampling. It can trap a team in a loop."""
-    count = min(max(episodes, FEWEST_EPISODES), BATCH)
+    fewest = min(FEWEST_EPISODES, ENOUGH_STEPS // env.task.steps_kept())
+    count = min(max(episodes, fewest, FEWEST_LONG_EPISODES), BATCH)
     greedy, sampled = (
         judged_return(
             evaluate(
