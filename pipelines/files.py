@@ -1,10 +1,11 @@
 """What all stored things share: one writer for a folder, and files replaced whole or not at all."""
 
+import hashlib
 import json
 import os
 import platform
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from importlib.metadata import version
 from pathlib import Path
@@ -56,6 +57,42 @@ class Folder:
             yield
         finally:
             lock.release()
+
+
+class Outputs:
+    """Files whose names start with `prefix`, which a command writes anew each time.
+
+    A record of their digests keeps it from replacing a file that a user wrote or edited.
+    """
+
+    def __init__(self, folder: Path, prefix: str) -> None:
+        self.folder, self.record = folder, folder / f".{prefix}.json"
+        self._prefix = prefix
+
+    def replace(self, files: Mapping[str, bytes], also_ours: Collection[str] = ()) -> None:
+        """Write `files`, and remove what is left of the last ones."""
+        known, paths = read_json(self.record), self.folder.glob(f"{self._prefix}*")
+        there = {path.name: _digest(path.read_bytes()) for path in paths if path.is_file()}
+        ours = {k: x for k, x in there.items() if k in also_ours or x in known.get(k, ())}
+        if theirs := [k for k in files if (self.folder / k).exists() and k not in ours]:
+            raise InputError(
+                f"{self.folder / theirs[-1]} was not written by commrl, or has been edited. Move "
+                "it, and run this again; nothing has been changed."
+            )
+        # The record goes first and knows old and new alike, so a write cut short can be repeated.
+        record = {name: [digest] for name, digest in ours.items()}
+        for name, content in files.items():
+            record[name] = [*record.get(name, []), _digest(content)]
+        self.folder.mkdir(parents=True, exist_ok=True)
+        write_together(
+            {self.record: as_json(record)} | {self.folder / k: x for k, x in files.items()}
+        )
+        for name in ours.keys() - files.keys():
+            (self.folder / name).unlink()
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -28,15 +28,63 @@ def mean_interval(samples: ArrayLike) -> Estimate:
     return Estimate(mean, mean - half, mean + half)
 
 
-def welch_interval(first: Sequence[float], second: Sequence[float]) -> Estimate:
-    """The difference of two means, for samples that are not paired."""
-    difference, counts = np.mean(first) - np.mean(second), np.array([len(first), len(second)])
+def difference(first: ArrayLike, second: ArrayLike, paired: bool) -> tuple[Estimate, float]:
+    """Of two means, with the two-sided p-value of the t-test. If not `paired`, it is Welch's."""
+    from scipy import special  # slow to import, and not every command needs it
+
+    first, second = np.asarray(first, float), np.asarray(second, float)
+    samples = [first - second] if paired else [first, second]
+    gap, counts = float(first.mean() - second.mean()), np.array(list(map(len, samples)))
     if counts.min() < 2:
-        return Estimate(difference, np.nan, np.nan)
-    squares = np.array([np.var(first, ddof=1), np.var(second, ddof=1)]) / counts
-    freedom = squares.sum() ** 2 / (squares**2 / (counts - 1)).sum() if squares.any() else 1
-    half = _t_quantile(freedom) * np.sqrt(squares.sum())
-    return Estimate(difference, difference - half, difference + half)
+        return Estimate(gap, np.nan, np.nan), np.nan
+    squares = np.array([sample.var(ddof=1) for sample in samples]) / counts
+    if not squares.any():
+        return Estimate(gap, gap, gap), float(gap == 0)
+    error, freedom = np.sqrt(squares.sum()), squares.sum() ** 2 / (squares**2 / (counts - 1)).sum()
+    half = _t_quantile(freedom) * error
+    return Estimate(gap, gap - half, gap + half), float(
+        2 * special.stdtr(freedom, -abs(gap) / error)
+    )
+
+
+def holm(p_values: ArrayLike) -> np.ndarray:
+    """Adjusted so that the chance of any false finding among them stays below the level."""
+    values = np.asarray(p_values, float)
+    order, adjusted = values.argsort(), np.empty_like(values)
+    left = np.isfinite(values).sum() - np.arange(len(values))  # NaN sorts last, and is no test
+    adjusted[order] = np.minimum(1, np.maximum.accumulate(values[order] * left))
+    return adjusted
+
+
+def probability_of_improvement(ours: Sequence[ArrayLike], theirs: Sequence[ArrayLike]) -> Estimate:
+    """That one of our runs beats one of theirs, with ties as half, averaged over tasks.
+
+    As in rliable, the interval is from percentiles of a bootstrap within each task and side.
+    """
+    generator, each = np.random.default_rng(0), []
+    for one, other in zip(ours, theirs, strict=True):
+        wins = (1 + np.sign(np.subtract.outer(one, other))) / 2
+        rows, columns = (_weights(count, generator) for count in wins.shape)
+        each.append(((rows @ wins) * columns).sum(1))
+    return _percentiles(np.mean(each, 0), min(map(np.size, [*ours, *theirs])))
+
+
+def performance_profile(tasks: Sequence[ArrayLike], levels: np.ndarray) -> Estimate:
+    """rliable's run-score distribution: the share of runs above each level, averaged over tasks."""
+    generator = np.random.default_rng(0)
+    each = [_weights(np.size(runs), generator) @ np.greater.outer(runs, levels) for runs in tasks]
+    return _percentiles(np.mean(each, 0), min(map(np.size, tasks)))
+
+
+def _weights(count: int, generator: np.random.Generator) -> np.ndarray:
+    """[1 + RESAMPLES, count]: each run's weight in the sample itself, and then in each resample."""
+    equal = np.full(count, 1 / count)
+    return np.vstack([equal, generator.multinomial(count, equal, RESAMPLES) / count])
+
+
+def _percentiles(values: np.ndarray, fewest: int) -> Estimate:
+    ends = np.quantile(values[1:], [(1 - LEVEL) / 2, (1 + LEVEL) / 2], axis=0)
+    return Estimate(values[0], *(ends if fewest > 1 else ends * np.nan))
 
 
 def interquartile_mean(values: np.ndarray) -> np.ndarray:

@@ -85,7 +85,7 @@ def sweep(
             stack.enter_context(folder.locked())
             fields = ("label", "arena", "seed", "folder")
             folder.write_manifest(
-                [{k: getattr(j, k) for k in fields} for j in jobs], study.baseline
+                [{k: getattr(j, k) for k in fields} for j in jobs], study.baseline, **study.report
             )
             missing = {j.folder: j for j in jobs if not _is_done(j, folder.path / j.folder)}
             return run_all(pool, list(missing.values()), folder, quiet)

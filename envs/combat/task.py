@@ -213,6 +213,15 @@ class Combat(Task):
     def positions(self, world: World) -> Tensor:
         return world["units"][:, :2, : self.n_agents].mT.clone()
 
+    def facts(self, world: World) -> World:
+        x, y, health = world["units"][:, :3, self.n_agents :].unbind(1)
+        living = health > 0
+        centre = {
+            f"enemies' mean {name}": (z * living).sum(1) / living.sum(1)
+            for name, z in [("x", x), ("y", y)]
+        }
+        return super().facts(world) | centre
+
     def scene(self, world: World, action: Tensor | None) -> Scene:
         open_to = terrain.build(*self._ground, ("ground", "cliffs")).open.view(2, SIDE, SIDE) > 0
         tiles = torch.where(open_to[0], FLOOR, torch.where(open_to[1], DOOR, WALL)).T.flip(0)

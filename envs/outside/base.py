@@ -12,7 +12,7 @@ from commrl.core import choices
 from commrl.core.errors import InputError, TaskError
 from commrl.envs.outside import teams
 from commrl.envs.outside.description import Description
-from commrl.envs.outside.figures import MASK, SCORED
+from commrl.envs.outside.figures import MASK, SCORED, SUM
 from commrl.envs.outside.finding import Source
 from commrl.envs.outside.game import blank
 from commrl.envs.outside.observations import MAX_OBSERVATION
@@ -126,6 +126,9 @@ class OutsideTask(Task):
             horizon = f"{self.horizon:,} steps, {whose}"
         facts = self.description, self._teams, self._why, horizon, self.repeatable
         return understood(self.source.name, *facts)
+
+    def facts(self, world: World) -> World:
+        return {name: x for name, x in self._reported.figures().items() if not name.endswith(SUM)}
 
     def figures(self) -> World:
         return self._reported.figures() | {SCORED: self._scored.float()}

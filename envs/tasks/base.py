@@ -144,6 +144,10 @@ class Task(ABC):
         """Any numbers that the episodes have reported since they began: each [B], NaN if not."""
         return {}
 
+    def facts(self, world: World) -> World:
+        """What messages might be about just now, by name: each [B], or NaN if it has no value."""
+        return {name: world[name] for name in self.stats}
+
     def review(self, reward: Tensor, valid: Tensor) -> None:  # noqa: B027
         """Check a collection's rewards [B, T, N, 1], on the steps that are `valid` [B, T]."""
 

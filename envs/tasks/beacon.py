@@ -49,6 +49,13 @@ class Beacon(Task):
         clock = self.state(world)[:, None].expand(-1, self.n_agents, -1)
         return torch.cat([clock, one_hot(symbol, ROUTINE_SYMBOLS + self.n_actions)], -1)
 
+    def facts(self, world: World) -> World:
+        door, cued = world["door"][:, 0].float(), world["step"] >= world["moment"][:, 0]
+        return {
+            "door, before the cue": door.where(~cued, torch.nan),
+            "door, after the cue": door.where(cued, torch.nan),
+        }
+
     def scene(self, world: World, action: Tensor | None) -> Scene:
         """Doors above a row of agents. The witness steps up to its cue, and at the end all pick."""
         width, step = max(self.n_actions, self.n_agents), int(world["step"][0])

@@ -66,6 +66,9 @@ class Blocker(Task):
     def positions(self, world: World) -> Tensor:
         return grid.places(world["cell"], WIDTH)
 
+    def facts(self, world: World) -> World:
+        return {"gap": world["gap"]}
+
     def scene(self, world: World, action: Tensor | None) -> Scene:
         tiles = torch.full((HEIGHT, WIDTH), FLOOR)
         tiles[-1] = WALL

@@ -87,9 +87,14 @@ class Foraging(Task):
         self.obs_size = 3 * ((2 * options.sight + 1) ** 2 if layered else foods + agents)
         self._rules = foraging_rules.Rules(side, foods, options.sight, options.penalty, layered)
         self._compiles = options.compile
-        self._compiled = {
-            rule: Compiled(rule, self._rules, batched, (foraging_rules, lanes))
-            for rule, batched in [(foraging_rules.advance, 3), (foraging_rules.observe, 1)]
+        advance, observe, modules = (
+            foraging_rules.advance,
+            foraging_rules.observe,
+            (foraging_rules, lanes),
+        )
+        self._compiled: dict[Callable[..., list[Tensor]], Compiled] = {
+            advance: Compiled(advance, self._rules, 3, modules),
+            observe: Compiled(observe, self._rules, 1, modules),
         }
         self._too_near = grid.neighbours(side, side, TOO_NEAR).to(device)
         where = grid.coordinates(side, side)
@@ -152,6 +157,9 @@ class Foraging(Task):
 
     def positions(self, world: World) -> Tensor:
         return world["things"][:, :2, self._foods :].mT.clone()
+
+    def facts(self, world: World) -> World:
+        return {"foods left": (world["things"][:, 2, : self._foods] > 0).sum(1)}
 
     def scene(self, world: World, action: Tensor | None) -> Scene:
         row, column, level = world["things"][0, :, : self._foods].long().cpu()

@@ -91,6 +91,9 @@ class Hallway(Task):
         row = torch.arange(self.n_agents, device=self.device).expand_as(world["cell"])
         return torch.stack([row, world["cell"]], -1).float()
 
+    def facts(self, world: World) -> World:
+        return {"farthest cell": world["cell"].amax(1)}
+
     def scene(self, world: World, action: Tensor | None) -> Scene:
         beyond = torch.arange(int(self.state_high) + 1) > self._lengths.cpu()[:, None]
         tiles = torch.where(beyond, WALL, FLOOR)

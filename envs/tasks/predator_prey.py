@@ -98,6 +98,17 @@ class PredatorPrey(WindowTask):
     def positions(self, world: World) -> Tensor:
         return grid.places(self._viewers(world), self.options.size)
 
+    def facts(self, world: World) -> World:
+        found = (world["cell"] == world["prey"]).any(1)
+        row, column = (
+            grid.places(world["prey"][:, 0], self.options.size).where(found[:, None], torch.nan).T
+        )
+        return {
+            "prey found": found,
+            "prey's row, once found": row,
+            "prey's column, once found": column,
+        }
+
     def scene(self, world: World, action: Tensor | None) -> Scene:
         tiles = GOAL * (torch.arange(self._cells) == int(world["prey"][0]))
         return Scene(tiles.view(self.options.size, -1), self.positions(world)[0], "prey")

@@ -56,6 +56,9 @@ class Sensor(Task):
         places[..., 1] = torch.arange(self.n_agents, device=self.device)
         return places
 
+    def facts(self, world: World) -> World:
+        return {"second target": world["second"]}
+
     def scene(self, world: World, action: Tensor | None) -> Scene:
         tiles = torch.tensor([[FLOOR, GOAL, FLOOR, GOAL if world["second"][0] else FLOOR, FLOOR]])
         return Scene(tiles, 2 * self.positions(world)[0], "target")

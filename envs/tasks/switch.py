@@ -57,6 +57,9 @@ class Switch(Task):
         day = world["step"][:, None].clamp(max=self.horizon) / self.horizon
         return torch.cat([world["inside"], world["visited"], day], 1)
 
+    def facts(self, world: World) -> World:
+        return {"prisoners who have been inside": world["visited"].sum(1)}
+
     def scene(self, world: World, action: Tensor | None) -> Scene:
         """The room is the top row, and the cells are below it."""
         tiles = torch.full((3, self.n_agents), FLOOR)

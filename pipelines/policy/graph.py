@@ -35,7 +35,7 @@ OUR_PACKAGES = ("commrl.components", "commrl.pipelines")
 _PLAIN = (nn.Linear, nn.ReLU, nn.Sequential, nn.ModuleList)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Node:
     """One call of one module."""
 

@@ -37,6 +37,7 @@ class Parts:
         chain = [self.encoder, self.scorer, *exchange, *later, self.head, *extra]
         policy = kind(*(module for module in chain if module is not None))
         policy.gate_parts = set(self.gate.modules()) if self.gate is not None else set()
+        policy.channel_parts = set(channel.modules()) if channel is not None else set()
         policy.require(keys.ACTION, "acting")
         return policy
 

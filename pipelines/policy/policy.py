@@ -65,9 +65,10 @@ class Policy(TensorDictModuleBase):
         )
         self.out_keys = [*self._outputs, *map(keys.after, self._state_keys)]
         urgent = [keys.ACTION, *graph.stored, *self._state_keys]
-        self._acting = graph.sources(urgent, replay=False, across_steps=False)
+        self.acting = graph.sources(urgent, replay=False, across_steps=False)
         self._kept: list[Key] = []
         self.gate_parts: set[nn.Module] = set()  # those that decide who speaks
+        self.channel_parts: set[nn.Module] = set()
         self.fusion: Fusion | None = None  # set, it has training run compiled steps
         self._attributes: list[Any] = []
         self._fused: dict[Any, Any] = {}
@@ -93,7 +94,7 @@ class Policy(TensorDictModuleBase):
         """Store these keys too with every step that is collected from now on."""
         self._kept = list(dict.fromkeys([*self._kept, *wanted]))
         recording = self.graph.sources(self._kept, replay=False, across_steps=False)
-        self._recording = [node for node in recording if node not in self._acting]
+        self._recording = [node for node in recording if node not in self.acting]
         late = {slot for node in self._recording for slot in node.writes}
         read = [slot for node in self._recording for slot in node.reads]
         self._held = [slot for slot in dict.fromkeys([*self._kept, *read]) if slot not in late]
@@ -125,12 +126,18 @@ class Policy(TensorDictModuleBase):
         """
         if needed is not None and self.fusion and len(needed) > 1:
             if (name := ("act", *self._held)) not in self._fused:
-                fuses = can_fuse(self._acting)
+                fuses = can_fuse(self.acting)
                 self._fused[name] = fuses and FusedActing(self.graph, self._held, self.fusion)
             if fused := self._fused[name]:
                 return fused(tensordict, state, needed)
-        values = self._step(self._acting, tensordict, state)
+        values = self._step(self.acting, tensordict, state)
         return {key: values[key] for key in self._held}, {k: values[k] for k in self._state_keys}
+
+    def values(self, wanted: Sequence[Key], tensordict: TensorDictBase, state: State) -> State:
+        """What a step would give for `wanted`, without taking it."""
+        nodes = self.graph.sources(wanted, replay=False, across_steps=False)
+        found = self._step(nodes, tensordict, state)
+        return {key: found[key] for key in wanted}
 
     @torch.no_grad()
     def record(self, acted: dict[Key, Any]) -> dict[Key, Tensor]:

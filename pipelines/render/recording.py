@@ -10,6 +10,7 @@ from commrl.core import keys
 from commrl.envs import TaskEnv
 from commrl.envs.tasks.base import Scene
 from commrl.pipelines.config import Config
+from commrl.pipelines.messages.transcript import attention
 from commrl.pipelines.policy import Policy
 from commrl.pipelines.run.evaluation import fresh_episodes
 
@@ -37,20 +38,17 @@ def record(policy: Policy, config: Config, seed: int) -> list[Moment]:
         scenes.append(env.task.scene(env.world, action))
 
     (episode,) = fresh_episodes(policy, config, 1, seed, watch=watch)
-    seen = episode.update(policy.unroll(episode, [keys.DELIVERED, WEIGHTS]))[0].cpu()
+    episode.update(policy.unroll(episode, [keys.DELIVERED, WEIGHTS]))
+    seen = episode[0].cpu()
     alive = seen[keys.ALIVE]
-    acted = alive & seen[keys.VALID].unsqueeze(-1)
-    nothing, links = torch.zeros_like(alive), acted & acted.mT
+    acted, nothing = alive & seen[keys.VALID].unsqueeze(-1), torch.zeros_like(alive)
     trust = seen.get(keys.TRUST, torch.ones(()))
-    weight = seen.get(keys.DELIVERED, nothing) * links * seen.get(WEIGHTS, 1.0) * trust
-    if not all(getattr(module, "include_own", True) for module in policy.modules()):
-        weight = weight * ~torch.eye(weight.shape[-1], dtype=torch.bool)
     reward = seen[keys.after(keys.REWARD)].mean((1, 2))
     columns = (
         alive[..., 0],
         seen.get(keys.LIAR, nothing)[..., 0],
         (seen.get(keys.SEND_RATE, nothing) * acted)[..., 0] > 0,
-        weight / weight.sum(-1, keepdim=True).clamp(min=1e-9),
+        attention(policy, seen),
         (1 - trust) * (alive & alive.mT),
         (seen.get(keys.BITS, nothing) * acted).sum((1, 2)).cumsum(0),
         reward.cumsum(0) - reward,

@@ -30,6 +30,8 @@ class Result:
     curves: dict[str, list[float]]
     stress: dict[str, dict[str, Any]]
     repeatable: bool  # its seed decided its episodes
+    folder: Path
+    messages: dict[str, Any]  # what `commrl analyse` found, if it ran on this checkpoint as it is
 
     @property
     def return_type(self) -> str:
@@ -47,6 +49,9 @@ class Results:
     groups: dict[str, dict[str, Seeds]] = field(default_factory=dict)
     missing: list[str] = field(default_factory=list)
     baseline: str | None = None
+    options: dict[str, Any] = field(default_factory=dict)  # the study's `[report]` table
+    # Where a grid was collapsed: the arena, the method, its chosen setting and their number.
+    choices: list[tuple[str, str, str, int]] = field(default_factory=list)
 
     @property
     def labels(self) -> list[str]:
@@ -71,6 +76,7 @@ def read_results(path: Path) -> Results:
 def _of_study(study: StudyFolder) -> Results:
     manifest = study.read_manifest()
     results, rows = Results(baseline=manifest.get("baseline")), defaultdict(list)
+    results.options = manifest.get("report", {})
     for run in manifest["runs"]:
         try:
             arena, label, seed, folder = (str(run[k]) for k in ("arena", "label", "seed", "folder"))
@@ -150,8 +156,9 @@ def _read(path: Path, name: str, results: Results, explained: bool = False) -> I
         curves = {
             column: [float(cell or math.nan) for cell in cells]
             for column, cells in zip(header, zip(*rows, strict=True), strict=True)
-            if not column.startswith("train/")
         }
+        if "agents" in summary and "summed_return" not in curves:
+            curves["summed_return"] = [summary["agents"] * x for x in curves.get("return", ())]
         # Liars are no part of the team that is judged.
         for figure in ("return", "send_rate") if "honest_return" in summary else ():
             summary[figure], curves[figure] = (
@@ -168,6 +175,14 @@ def _read(path: Path, name: str, results: Results, explained: bool = False) -> I
             results.missing.append(
                 f"{name} has trained on since its stress was measured; sweep again"
             )
-        yield Result(settings, scores, curves, stress, summary.get("repeatable", True))
+        messages = read_json(folder.analysis)
+        if messages and (messages["frames"], messages["changes"]) != (summary["frames"], {}):
+            results.missing.append(
+                f"{name} was analysed at another checkpoint, or under changed settings"
+            )
+            messages = {}
+        yield Result(
+            settings, scores, curves, stress, summary.get("repeatable", True), path, messages
+        )
     except (OSError, ValueError, KeyError, TypeError, csv.Error) as error:
         results.missing.append(f"{name} cannot be read: {error}")

@@ -30,6 +30,7 @@ class RunFolder(Folder):
         self.metrics = self.path / "metrics.csv"
         self.summary = self.path / "summary.json"
         self.curves = self.path / "curves.png"
+        self.analysis = self.path / "analysis" / "analysis.json"
         self.checkpoint = self.path / "checkpoint" / "state.npz"
 
     def require_free(self) -> None:

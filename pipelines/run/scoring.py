@@ -36,7 +36,8 @@ class Scoring:
         if self._chooses:
             config = settling.with_mode(config, self._prefers_greedy(count))
         if history.finished:
-            scores = self._last_scores(config) | {"repeatable": self._env.task.repeatable}
+            task = {"agents": self._env.n_agents, "repeatable": self._env.task.repeatable}
+            scores = self._last_scores(config) | task
             return history.add_row(scores, count)
         scores = evaluate(self._policy, config, count, config.seed, records, self._env)
         return history.add_row(scores, count)

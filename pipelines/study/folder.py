@@ -40,8 +40,11 @@ class StudyFolder(Folder):
     def error_file(self, run: str) -> Path:
         return self.path / f"{run}.error.txt"
 
-    def write_manifest(self, runs: list[dict[str, Any]], baseline: str | None) -> None:
-        write_json(self.manifest, {"format": FORMAT, "baseline": baseline, "runs": runs})
+    def write_manifest(
+        self, runs: list[dict[str, Any]], baseline: str | None, /, **report: Any
+    ) -> None:
+        record = {"format": FORMAT, "baseline": baseline, "report": report, "runs": runs}
+        write_json(self.manifest, record)
 
     def read_manifest(self) -> dict[str, Any]:
         record = read_json(self.manifest)

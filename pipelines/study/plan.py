@@ -17,11 +17,12 @@ from commrl.pipelines.config import Config, given_names, read_toml, resolve
 from commrl.pipelines.config.names import IDENTITY
 from commrl.pipelines.config.resolve import option_of
 from commrl.pipelines.config.sections import contradicted
+from commrl.pipelines.report.options import read_options, report_table
 from commrl.pipelines.study.folder import variants_of
 
 MAX_RUNS = 100_000
 MAX_NAME = 100
-KEYS = ("methods", "tasks", "seeds", "baseline", "settings", "grid", "stress")
+KEYS = ("methods", "tasks", "seeds", "baseline", "settings", "grid", "stress", "report")
 DEFAULT_STRESS = (
     *(("channel.loss", loss) for loss in (0.1, 0.3, 0.6)),
     *(("liars.kind", kind) for kind in ("muted", "random", "inverted")),
@@ -61,6 +62,7 @@ class Study:
     baseline: str | None
     home: Path  # where the user's own files are found
     default_stress: bool
+    report: dict[str, Any]
 
     def jobs(self) -> list[Job]:
         """Seed by seed, so that a sweep cut short still compares everything."""
@@ -144,7 +146,8 @@ def _study(content: Mapping[str, Any], home: Path, unread: Unread, folder: Path 
     baseline = content.get("baseline")
     if baseline is not None and not variants_of(str(baseline), labels):
         raise unknown_name("baseline", str(baseline), labels)
-    return Study(list(variants.values()), seeds, baseline, home, "stress" not in content)
+    read_options(report := report_table(content))
+    return Study(list(variants.values()), seeds, baseline, home, "stress" not in content, report)
 
 
 def _variants(

@@ -17,6 +17,8 @@ from commrl import envs
 from commrl.core.errors import CommrlError, InputError
 from commrl.core.settings import walk
 from commrl.pipelines.config import names, read_toml, resolve
+from commrl.pipelines.report.options import report_table
+from commrl.pipelines.run.folder import RunFolder
 from commrl.pipelines.run.history import Clocks
 from commrl.recipes import api, attack
 from commrl.recipes.papers import STUDIES
@@ -39,6 +41,8 @@ def run(args: Namespace, started: Clocks) -> None:
             _show_scores(api.resume(args.folder, **changes, **options, started=started))
         case "eval":
             _evaluate(args)
+        case "analyse":
+            _analyse(args)
         case "attack":
             _attack(args)
         case "render" | "export":
@@ -48,10 +52,10 @@ def run(args: Namespace, started: Clocks) -> None:
             print(f"for the results, run: commrl report {shlex.quote(args.out)}")
             _require_none(failures)
         case "report":
-            _report(args.folder, args.baseline)
+            _steered_report(args)
         case "reproduce":
             _require_none(_sweep(STUDIES[args.study], args))
-            _report(args.out, None)
+            _report(args.out)
 
 
 def _given(args: Namespace, *names: str) -> dict[str, Any]:
@@ -103,6 +107,33 @@ def _evaluate(args: Namespace) -> None:
         _show_scores(scores)
 
 
+def _analyse(args: Namespace) -> None:
+    from commrl.pipelines.messages import tables  # matplotlib and SciPy are slow to import
+    from commrl.recipes import analyse
+
+    options = _given(args, "episodes", "seed", "team", "device", "recipe", "task")
+    if (one := RunFolder(args.folder)).config.exists():
+        found = analyse.analyse(
+            args.folder, args.settings, **options, **_given(args, "partner", "out")
+        )
+        if args.json:
+            print(json.dumps(found))
+            return
+        _print_tables(tables.of_run(found))
+        print(f"wrote {args.out or one.analysis.parent}")
+        return
+    if args.settings or args.partner or args.out:
+        raise InputError(f"settings, --with and --out are for one run, and {args.folder} is none")
+    each, missing = analyse.analyse_all(args.folder, **options)
+    for line in missing:
+        print(_printable(line), file=sys.stderr)
+    if args.json:
+        print(json.dumps(each))
+        return
+    _print_tables([tables.by_run(each)])
+    print(f"for means over seeds, run: commrl report {shlex.quote(args.folder)}")
+
+
 def _attack(args: Namespace) -> None:
     options = _given(args, "out", "liars", "seed", "device", "recipe", "task")
     frames = args.frames or attack.FRAMES
@@ -150,20 +181,35 @@ def _require_none(failures: Mapping[str, str]) -> None:
         raise CommrlError("\n".join([f"{len(failures)} of the runs failed:", *lines]))
 
 
-def _report(folder: str, baseline: str | None) -> None:
+def _steered_report(args: Namespace) -> None:
+    flags = _given(
+        args, "baseline", "methods", "tasks", "metric", "best", "choose_on", "correction", "width"
+    )
+    table = report_table(read_toml(args.config)) if args.config else {}
+    flags["rename"] = args.rename and dict(args.rename)
+    _report(
+        args.folder, table | {name: value for name, value in flags.items() if value is not None}
+    )
+
+
+def _report(folder: str, options: Mapping[str, Any] = {}) -> None:
     from commrl.pipelines.report import tables, writing  # matplotlib and SciPy are slow to import
 
-    analysis = writing.report(folder, baseline=baseline)
+    analysis = writing.report(folder, **options)
     shown = [tables.final_scores(analysis)]
     if len(analysis.by_arena()) > 1 and analysis.overall:
         shown.append(tables.overall_scores(analysis))
-    for table in shown:
+    _print_tables(shown)
+    for line in [*analysis.notes, *analysis.missing, f"wrote {Path(folder, writing.PAGE)}"]:
+        print(_printable(line))
+
+
+def _print_tables(tables: Iterable[list[list[str]]]) -> None:
+    for table in tables:
         # Not fitted to the terminal, which would cut numbers short.
         cells = [[_printable(cell) for cell in row] for row in table]
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
         print(*("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells), "", sep="\n")
-    for line in [*analysis.notes, *analysis.missing, f"wrote {Path(folder, writing.PAGE)}"]:
-        print(_printable(line))
 
 
 def _printable(text: str) -> str:

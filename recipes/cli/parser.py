@@ -13,6 +13,7 @@ COMMANDS = {
     "train": "train a method on a task",
     "resume": "finish or extend a run",
     "eval": "score a run's last checkpoint",
+    "analyse": "measure what a run's messages do and say, or those of each run in a study",
     "attack": "set liars on a frozen team and report the damage",
     "render": "draw an episode: who speaks, who listens and who is distrusted",
     "export": "write an agent as ONNX and torch.export models",
@@ -27,6 +28,7 @@ EXAMPLES = """examples:
   commrl train immac beacon --gate.rate 0.1
   commrl train immac beacon --help      every setting, with its value for that run
   commrl eval runs/gin --channel.loss 0.3 --json
+  commrl analyse runs/gin
   commrl attack runs/gin --defence.reliability true --out runs/attack
   commrl sweep study.toml --out studies/first && commrl report studies/first
   commrl reproduce gin-adversary --out studies/adversary
@@ -63,7 +65,9 @@ def _is_setting(command: str, flag: str) -> bool:
     if command == "train":
         return flag.startswith("--") and flag not in TRAIN_OPTIONS
     return (
-        command in ("eval", "attack", "render", "export") and flag.startswith("--") and "." in flag
+        command in ("eval", "analyse", "attack", "render", "export")
+        and flag.startswith("--")
+        and "." in flag
     )
 
 
@@ -71,7 +75,7 @@ def _grammar() -> Parser:
     description = "Train teams of agents that learn what to say, when, and whom to believe."
     parser = Parser(prog="commrl", description=description, epilog=EXAMPLES)
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    _, train, resume, evaluate, attack, render, export, sweep, report, reproduce = (
+    _, train, resume, evaluate, analyse, attack, render, export, sweep, report, reproduce = (
         commands.add_parser(name, help=text, description=text, add_help=name != "train")
         for name, text in COMMANDS.items()
     )
@@ -88,11 +92,11 @@ def _grammar() -> Parser:
     )
     train.add_argument("--out", metavar="DIR", help="a new or empty folder; default: under runs/")
 
-    evaluate.epilog = attack.epilog = render.epilog = export.epilog = (
+    evaluate.epilog = analyse.epilog = attack.epilog = render.epilog = export.epilog = (
         "--SECTION.FIELD VALUE changes the env, channel, liars, defence or eval settings, as in\n"
         "--channel.loss 0.3. `commrl train --help` lists them."
     )
-    for opener in (resume, evaluate, attack, render, export):
+    for opener in (resume, evaluate, analyse, attack, render, export):
         opener.add_argument("folder", metavar="DIR", help="a run folder")
         opener.add_argument(
             "--task", metavar="M:F", help="your own task, which the run was made on"
@@ -105,9 +109,16 @@ def _grammar() -> Parser:
     evaluate.add_argument(
         "--episodes", metavar="N", help="default: as in the run's last evaluation"
     )
-    evaluate.add_argument("--seed", metavar="S", help="picks the episodes; default: the run's seed")
-    evaluate.add_argument("--device", metavar="D", default="cpu", help="default: cpu")
-    evaluate.add_argument("--json", action="store_true", help="print one JSON object")
+    analyse.add_argument("--episodes", metavar="N", help="default: 512, or the run's if fewer")
+    for scorer in (evaluate, analyse):
+        scorer.add_argument(
+            "--seed", metavar="S", help="picks the episodes; default: the run's seed"
+        )
+        scorer.add_argument("--device", metavar="D", default="cpu", help="default: cpu")
+        scorer.add_argument("--json", action="store_true", help="print one JSON object")
+    analyse.add_argument("--with", dest="partner", metavar="DIR2", help="a run to mix teams with")
+    analyse.add_argument("--team", metavar="I", type=int, default=0, help="of rivals; default: 0")
+    analyse.add_argument("--out", metavar="DIR3", help="default: analysis/ in the run's folder")
     attack.add_argument("--liars", metavar="F", default=1, help="how many lie; default: 1")
     attack.add_argument(
         "--out", metavar="DIR2", required=True, help="new, or that of a stopped attack"
@@ -132,9 +143,23 @@ def _grammar() -> Parser:
         option("--device", metavar="D", help="cuda uses every GPU; default: the study's")
         option("--ray", metavar="ADDRESS", help="train on this Ray cluster")
     report.add_argument("folder", metavar="DIR", help="a study, or any folder of runs")
-    report.add_argument("--baseline", metavar="NAME", help="default: the study's, or silent")
+    option = report.add_argument
+    option(
+        "--config", type=Path, metavar="FILE", help="TOML with a [report] table; flags win over it"
+    )
+    option("--baseline", metavar="NAME", help="default: the study's, or silent")
+    option("--methods", nargs="+", metavar="NAME", help="those to show, in order")
+    option("--tasks", nargs="+", metavar="NAME", help="those to show, in order")
+    option("--rename", nargs=2, action="append", metavar=("OLD", "NEW"), help="a method or a task")
+    option("--metric", metavar="NAME", help="any column of metrics.csv; default: the return")
+    option("--best", choices=("highest", "lowest"), help="default: as is usual for the metric")
+    option(
+        "--choose-on", nargs="+", type=int, metavar="SEED", help="these pick each method's setting"
+    )
+    option("--correction", choices=("holm", "none"), help="for many comparisons; default: holm")
+    option("--width", metavar="INCHES", help="of figures; default: 3.25, a column of two")
 
-    for command in (train, resume, evaluate, attack, render, export):
+    for command in (train, resume, evaluate, analyse, attack, render, export):
         command.add_argument(
             "--recipe", metavar="FILE", help="your own parts() or train(), in Python"
         )

@@ -14,7 +14,7 @@ from commrl.pipelines.config import resolve
 from commrl.pipelines.report.writing import report
 from commrl.pipelines.run import RunFolder, metrics
 from commrl.pipelines.run.evaluation import fresh_episodes
-from commrl.pipelines.statistics import welch_interval
+from commrl.pipelines.statistics import difference
 from commrl.pipelines.study.plan import read_study
 from commrl.recipes import api, outputs, sweep
 from commrl.recipes.cli.main import main
@@ -100,7 +100,7 @@ def test_the_returns_interval_is_students_over_episodes(capsys):
 def test_an_unpaired_difference_is_welchs():
     first, second = [1.0, 2.5, 2.0], [0.0, 3.0, -4.0, 1.0]
     theirs = stats.ttest_ind(first, second, equal_var=False).confidence_interval()
-    assert welch_interval(first, second)[1:] == pytest.approx(theirs)
+    assert difference(first, second, paired=False)[0][1:] == pytest.approx(theirs)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,1 @@
+"""What a trained team's messages do and say."""

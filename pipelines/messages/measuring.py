@@ -1,0 +1,181 @@
+"""All the measures of one trained team."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from commrl.core import keys
+from commrl.core.errors import InputError
+from commrl.envs import TaskEnv
+from commrl.pipelines.config import Config
+from commrl.pipelines.messages import content, transcript
+from commrl.pipelines.messages.influence import Influence
+from commrl.pipelines.messages.tapping import Tapped
+from commrl.pipelines.messages.transcript import Transcript
+from commrl.pipelines.policy import Policy
+from commrl.pipelines.run import seeding
+from commrl.pipelines.run.evaluation import fresh_episodes, rehearsed
+from commrl.pipelines.statistics import Estimate, difference, mean_interval
+
+SENDER_EPISODES, FEWEST_SENDER_EPISODES = 2048, 32  # for all senders together, and for each
+MOST_VALUES = 2**25  # of a transcript, after which no batch is added; and of its observations
+
+
+class Findings(NamedTuple):
+    figures: dict[str, Any]  # as `analysis.json` has them
+    said: Transcript
+    picture: tuple[Tensor, Tensor, str] | None
+
+
+def measure(
+    policy: Policy,
+    config: Config,
+    env: TaskEnv,
+    episodes: int,
+    seed: int,
+    team: int = 0,
+    partner: Policy | None = None,
+) -> Findings:
+    """Returns are those of the honest agents of `team`, and only what they hear is changed."""
+    if team not in env.teams:
+        raise InputError(f"the teams are 0 to {max(env.teams)}, so there is no team {team}")
+    judged = torch.tensor(env.teams, device=env.device) == team
+    if config.liars.count:
+        judged[config.liars.slots] = False
+    trials = _Trials(Tapped(policy, judged), config, env, seed)
+    if partner is not None:
+        trials.host(partner)
+    with seeding.borrowed_generators():
+        seeding.seed_globally(seed)
+        intact, said, figures = trials.intact(episodes)
+        figures = _named("intact", mean_interval(intact)) | trials.ablations(intact) | figures
+        if partner is not None:
+            figures |= trials.against("cross_play", trials.mixed(episodes), intact)
+        figures |= content.speaker_consistency(said, judged.cpu())
+        figures["probes"] = content.probes(said)
+        acted = said["acted"]
+        figures["send_rate_by_step"] = _listed(said["sent"].sum(0) / acted.sum(0))
+        figures["attention"] = _listed(said["weight"].sum((0, 1)) / acted.sum((0, 1))[:, None])
+        return Findings(
+            figures | {"episodes": episodes}, said, content.picture(said, figures["probes"])
+        )
+
+
+class _Trials:
+    """The same episodes, played in several ways."""
+
+    def __init__(self, tapped: Tapped, config: Config, env: TaskEnv, seed: int) -> None:
+        self._tapped, self._config, self._env, self._seed = tapped, config, env, seed
+        self._records = rehearsed(tapped.policy, config, env, seed, seeding.REHEARSAL)
+
+    def host(self, partner: Policy) -> None:
+        if self._tapped.judged.sum() < 2:
+            raise InputError("cross-play needs a team of two or more")
+        self._tapped.host(partner)
+
+    def _batches(
+        self, episodes: int, watch: Callable[..., None] | None = None
+    ) -> Iterator[TensorDictBase]:
+        policy = cast(Policy, self._tapped)
+        return fresh_episodes(
+            policy, self._config, episodes, self._seed, self._records, watch, self._env
+        )
+
+    def _returns(self, batch: TensorDictBase) -> Tensor:
+        earned = batch[keys.after(keys.REWARD)][:, :, self._tapped.judged].mean(2)
+        return (earned * batch[keys.VALID]).sum((1, 2)).cpu()
+
+    def _played(self, episodes: int, change: Any = None) -> Tensor:
+        self._tapped.change = change
+        each = []
+        for batch in self._batches(episodes):
+            alone = change == self._tapped.shuffling and len(batch) == 1  # with none to swap with
+            each.append(self._returns(batch) * (math.nan if alone else 1))
+        self._tapped.change = None
+        return torch.cat(each)
+
+    def intact(self, episodes: int) -> tuple[Tensor, Transcript, dict[str, Any]]:
+        tapped, task, policy = self._tapped, self._env.task, self._tapped.policy
+        policy.keep(*transcript.slots_to_keep(policy))
+        influence = Influence(tapped, task.action_parts, task.steps_kept() - 1, self._seed)
+        tapped.before_step = influence
+        each, said, seen, size = [], [], None, 0
+        for batch in self._batches(episodes, tapped.watch):
+            influence.next_batch()
+            each.append(self._returns(batch))
+            if size < MOST_VALUES:
+                said.append(transcript.transcribe(policy, batch))
+                size += sum(value.numel() for value in said[-1].values())
+            room = MOST_VALUES // (batch.shape[1] * task.n_agents * task.obs_size)
+            seen = (
+                transcript.observations(batch[: max(1, room)], task.obs_size)
+                if seen is None
+                else seen
+            )
+        tapped.before_step = None
+        assert seen is not None
+        return torch.cat(each), transcript.joined(said) | {"observation": seen}, influence.result()
+
+    def ablations(self, intact: Tensor) -> dict[str, Any]:
+        tapped, agents = self._tapped, self._env.n_agents
+
+        def played(episodes: int, change: Any, usual: Tensor) -> Tensor:
+            return self._played(episodes, change) if tapped.heard else usual
+
+        senders = torch.eye(agents, dtype=torch.bool, device=self._env.device)
+        figures = self.against(
+            "muted", played(len(intact), tapped.muting(senders.any(0)), intact), intact
+        )
+        figures |= self.against("shuffled", played(len(intact), tapped.shuffling, intact), intact)
+        count = min(len(intact), max(SENDER_EPISODES // agents, FEWEST_SENDER_EPISODES))
+        # Which episodes are drawn depends on how many there are.
+        usual = intact if count == len(intact) else played(count, None, intact[:count])
+        each = [
+            self.against("return", played(count, tapped.muting(one), usual), usual)
+            for one in senders
+        ]
+        return figures | {"muted_sender": each}
+
+    def mixed(self, episodes: int) -> Tensor:
+        """In each episode, a random half of the team is the partner's."""
+        tapped, generator = self._tapped, torch.Generator().manual_seed(self._seed)
+
+        def watch(env: TaskEnv, action: Tensor | None) -> None:
+            if action is None:
+                judged = tapped.judged.cpu()
+                lots = torch.rand(env.batch_size[0], len(judged), generator=generator) + ~judged
+                odd = torch.rand(len(lots), 1, generator=generator) < 0.5
+                tapped.guests = (lots.argsort(1).argsort(1) < (judged.sum() + odd) // 2).to(
+                    env.device
+                )
+
+        returns = torch.cat(list(map(self._returns, self._batches(episodes, watch))))
+        tapped.guests = None
+        return returns
+
+    def against(self, name: str, returns: Tensor, intact: Tensor) -> dict[str, Any]:
+        """Their mean, and its change from `intact`, paired if the episodes are the same."""
+        if not (known := returns.isfinite()).any():
+            return _named(name, None) | _named(f"{name}_change", None)
+        paired = self._env.task.repeatable and not self._env.task.drops
+        change = difference(returns[known], intact[known] if paired else intact, paired)[0]
+        return _named(name, mean_interval(returns[known])) | _named(f"{name}_change", change)
+
+
+def _named(name: str, estimate: Estimate | None) -> dict[str, Any]:
+    value, low, high = map(float, estimate or [math.nan] * 3)
+    return {
+        name: None if math.isnan(value) else value,
+        f"{name}_interval": None if math.isnan(low) else [low, high],
+    }
+
+
+def _listed(values: Tensor) -> list[Any]:
+    """For JSON, which has no NaN."""
+    rounded = values.double().numpy().round(4)
+    return np.where(np.isnan(rounded), None, rounded).tolist()  # type: ignore[call-overload]
