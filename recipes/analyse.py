@@ -62,8 +62,8 @@ def analyse(
         findings = measure(policy, config, env, asked.eval.episodes, asked.seed, team, other)
     changes = {name: str(value) for layer in settings for name, value in flatten(layer).items()}
     result = findings.figures | {"frames": int(frames), "team": team, "changes": changes}
-    arrays: dict[str, Any] = {name: value.numpy() for name, value in findings.said.items()}
-    np.savez(dump := io.BytesIO(), **arrays)
+    arrays: dict[str, Any] = {name: value.numpy() for name, value in findings.dump.items()}
+    np.savez_compressed(dump := io.BytesIO(), **arrays)
     files = {"analysis-episodes.npz": dump.getvalue()}
     with mpl.rc_context(plotting.STYLE):
         for name, figure in figures.figures(findings):

@@ -19,7 +19,7 @@ def figures(findings: Findings) -> Iterator[tuple[str, Figure]]:
     """Draw and save them under `plotting.STYLE`."""
     found = findings.figures
     painters = {"returns": _returns, "senders": _senders}
-    if findings.said["sent"].any():
+    if findings.picture:
         painters |= {"when": _when, "whom": _whom} | (
             {"probes": _probes} if found["probes"] else {}
         )
@@ -78,7 +78,7 @@ def _senders(axes: Axes, found: dict[str, Any]) -> None:
 def _probes(axes: Axes, found: dict[str, Any]) -> None:
     for index, (name, probe) in enumerate(list(found["probes"].items())[:MAX_LINES]):
         scores = np.array(probe["by_step"], float)
-        label = plotting.wrapped(f"{name} ({probe['measure']})", 32)
+        label = plotting.wrapped(f"{name} ({probe['measure']})", 20)
         axes.plot(scores, **plotting.look(index), markevery=len(scores) // 8 + 1, label=label)
     axes.set(xlabel="step", ylabel="held-out score", ylim=(-0.05, 1.05))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))

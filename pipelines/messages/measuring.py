@@ -22,13 +22,14 @@ from commrl.pipelines.run import seeding
 from commrl.pipelines.run.evaluation import fresh_episodes, rehearsed
 from commrl.pipelines.statistics import Estimate, difference, mean_interval
 
-SENDER_EPISODES, FEWEST_SENDER_EPISODES = 2048, 32  # for all senders together, and for each
-MOST_VALUES = 2**25  # of a transcript, after which no batch is added; and of its observations
+SENDER_EPISODES, FEWEST_SENDER_EPISODES = 1024, 32  # for all senders together, and for each
+STUDIED_VALUES = 2**24  # of a transcript, after which no batch is added
+DUMPED_VALUES = 2**23
 
 
 class Findings(NamedTuple):
     figures: dict[str, Any]  # as `analysis.json` has them
-    said: Transcript
+    dump: Transcript  # the first episodes, with their observations
     picture: tuple[Tensor, Tensor, str] | None
 
 
@@ -52,7 +53,7 @@ def measure(
         trials.host(partner)
     with seeding.borrowed_generators():
         seeding.seed_globally(seed)
-        intact, said, figures = trials.intact(episodes)
+        intact, said, dump, figures = trials.intact(episodes)
         figures = _named("intact", mean_interval(intact)) | trials.ablations(intact) | figures
         if partner is not None:
             figures |= trials.against("cross_play", trials.mixed(episodes), intact)
@@ -62,7 +63,7 @@ def measure(
         figures["send_rate_by_step"] = _listed(said["sent"].sum(0) / acted.sum(0))
         figures["attention"] = _listed(said["weight"].sum((0, 1)) / acted.sum((0, 1))[:, None])
         return Findings(
-            figures | {"episodes": episodes}, said, content.picture(said, figures["probes"])
+            figures | {"episodes": episodes}, dump, content.picture(said, figures["probes"])
         )
 
 
@@ -99,27 +100,29 @@ class _Trials:
         self._tapped.change = None
         return torch.cat(each)
 
-    def intact(self, episodes: int) -> tuple[Tensor, Transcript, dict[str, Any]]:
+    def intact(self, episodes: int) -> tuple[Tensor, Transcript, Transcript, dict[str, Any]]:
         tapped, task, policy = self._tapped, self._env.task, self._tapped.policy
         policy.keep(*transcript.slots_to_keep(policy))
         influence = Influence(tapped, task.action_parts, task.steps_kept() - 1, self._seed)
         tapped.before_step = influence
-        each, said, seen, size = [], [], None, 0
+        each, said, dump, studied, dumped = [], [], [], 0, 0
         for batch in self._batches(episodes, tapped.watch):
             influence.next_batch()
             each.append(self._returns(batch))
-            if size < MOST_VALUES:
-                said.append(transcript.transcribe(policy, batch))
-                size += sum(value.numel() for value in said[-1].values())
-            room = MOST_VALUES // (batch.shape[1] * task.n_agents * task.obs_size)
-            seen = (
-                transcript.observations(batch[: max(1, room)], task.obs_size)
-                if seen is None
-                else seen
+            if studied >= STUDIED_VALUES:
+                continue
+            said.append(transcript.transcribe(policy, batch))
+            size = sum(value[0].numel() for value in said[-1].values())
+            studied, size = (
+                studied + size * len(batch),
+                size + batch.shape[1] * task.n_agents * task.obs_size,
             )
+            if (count := min(len(batch), max((DUMPED_VALUES - dumped) // size, int(not dump)))) > 0:
+                seen = {"observation": transcript.observations(batch[:count], task.obs_size)}
+                dump.append({name: value[:count] for name, value in said[-1].items()} | seen)
+                dumped += size * count
         tapped.before_step = None
-        assert seen is not None
-        return torch.cat(each), transcript.joined(said) | {"observation": seen}, influence.result()
+        return torch.cat(each), transcript.joined(said), transcript.joined(dump), influence.result()
 
     def ablations(self, intact: Tensor) -> dict[str, Any]:
         tapped, agents = self._tapped, self._env.n_agents

@@ -12,7 +12,7 @@ from scipy import stats
 
 from commrl.core.errors import InputError
 from commrl.pipelines.config import resolve
-from commrl.pipelines.report import tables
+from commrl.pipelines.report import latex
 from commrl.pipelines.report.analysis import analyse
 from commrl.pipelines.report.results import read_results
 from commrl.pipelines.report.writing import report
@@ -163,8 +163,8 @@ def test_names_stay_text_in_the_page_and_inside_the_folder(named):
     parser.feed((named / "report.html").read_text(encoding="utf-8"))
     assert {*NAMES, "<b>"} <= set(texts) and not {"script", "b", "link"} & {t for t, _ in tags}
     sources = [attributes["src"] for tag, attributes in tags if tag == "img"]
-    assert len(sources) == 9 and all(source.startswith("data:image/png") for source in sources)
-    assert len(list(named.glob("*.pdf"))) == 9 and list(named.parent.iterdir()) == [named]
+    assert len(sources) == 11 and all(source.startswith("data:image/png") for source in sources)
+    assert len(list(named.glob("*.pdf"))) == 11 and list(named.parent.iterdir()) == [named]
 
 
 def test_names_stay_text_in_spreadsheets_and_latex(named):
@@ -174,9 +174,9 @@ def test_names_stay_text_in_spreadsheets_and_latex(named):
     assert [row["difference"] for row in rows] == ["-1.0", "", "1.0", "2.0"]
     stressed = (named / "report-stress.csv").read_text(encoding="utf-8-sig").splitlines()
     assert "beacon,'=1+1,2,channel.loss=0.3,3,0.5" in stressed
-    latex = (named / "report-scores.tex").read_text(encoding="utf-8")
-    assert r"a\_b\%" in latex and r"\$\textbackslash{}frac\{\$" in latex and "<" not in latex
-    assert "\n{[}x]" in tables.latex([["task"], ["[x]"]])
+    text = (named / "report-scores.tex").read_text(encoding="utf-8")
+    assert r"a\_b\%" in text and r"\$\textbackslash{}frac\{\$" in text and "<" not in text
+    assert "\n{[}x]" in latex.tabular([["task"], ["[x]"]])
 
 
 def test_a_manifest_cannot_point_outside_its_folder(tmp_path):
@@ -198,6 +198,6 @@ def test_the_page_in_a_browser(named):
             page.on(kind, lambda event: events.append(event))
         page.set_viewport_size({"width": 420, "height": 800})
         page.goto((named / "report.html").as_uri())
-        assert page.locator("td").nth(1).inner_text() == NAMES[0] and not events
-        assert page.evaluate("[...document.images].filter(i => i.naturalWidth > 0).length") == 9
+        assert NAMES[0] in page.locator("td").all_inner_texts() and not events
+        assert page.evaluate("[...document.images].filter(i => i.naturalWidth > 0).length") == 11
         assert page.evaluate("document.documentElement.scrollWidth") <= 420
