@@ -57,6 +57,7 @@ def test_the_page_on_runs(root, tmp_path, capsys):
     ("page", "made"),
     [
         ("channel", "runs/link/summary.json"),
+        ("messages", "runs/beacon/analysis/analysis.json"),
         ("liars", "runs/attack/attack.json"),
         ("studies", "studies/first/report.html"),
         ("deployment", "export/act.onnx"),

@@ -209,7 +209,8 @@ def _aggregate(analysis: Analysis) -> None:
             )
     for label in (label for label, tasks in scaled.items() if len(tasks) == len(arenas)):
         analysis.normalised[label] = scaled[label]
-        analysis.overall[label] = statistics.stratified_interquartile_mean(scaled[label])
+        overall = statistics.stratified_interquartile_mean(scaled[label])
+        analysis.overall[label] = Estimate(*np.clip(overall, 0, 1))
         rows = [row for row in analysis.rows if row.label == label]
         if all(row.difference for row in rows):
             ours = [row.metric.sign * row.values for row in rows]

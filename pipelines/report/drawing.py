@@ -89,7 +89,7 @@ def _paint(
 
 
 def _scale(axes: Axes, chart: Chart, own: list[Series], count: int, narrow: bool) -> None:
-    axes.yaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
+    axes.yaxis.set_major_locator(MaxNLocator(5, min_n_ticks=3, steps=[1, 2, 5, 10]))
     if chart.kind == "methods":
         axes.set(xticks=[], xlim=(-0.6, count - 0.4))
     elif chart.kind == "places":

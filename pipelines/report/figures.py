@@ -14,7 +14,7 @@ from commrl.pipelines.study.folder import UNSTRESSED
 
 MAX_TASKS, MAX_METHODS = 12, MAX_LOOKS  # in a figure; the tables have all
 CURVE_POINTS = 50
-CUT = "Intervals are 95%, cut to the range that any run reached on that task."
+CUT = "Intervals are 95%, cut to the range that any run ever reached on that task."
 
 # Lines over frames or shares; a point for each method; or points at bits, or at named places.
 Kind = Literal["lines", "methods", "bits", "places"]
@@ -129,10 +129,12 @@ def _series(rows: list[Row], sample: Sampler) -> Iterator[Series]:
     sampled = [(row, found) for row in rows if (found := sample(row))]
     for row, (measure, x, values) in sampled:
         # With few seeds, a t interval reaches far past any score that the task allows.
-        reached = np.concatenate(
-            [np.ravel(found[2]) for other, found in sampled if other.arena == row.arena]
+        reached = [np.ravel(found[2]) for other, found in sampled if other.arena == row.arena]
+        runs = [run for other in rows if other.arena == row.arena for run in other.seeds.values()]
+        pooled = np.concatenate(
+            [*reached, *(run.curves.get(measure.replace(" ", "_"), []) for run in runs)]
         )
-        mean = Estimate(*np.clip(mean_interval(values), np.nanmin(reached), np.nanmax(reached)))
+        mean = Estimate(*np.clip(mean_interval(values), np.nanmin(pooled), np.nanmax(pooled)))
         yield Series(
             row.arena, row.label, measure, x, mean, np.ravel(values).tolist() if x == [""] else ()
         )
@@ -191,7 +193,7 @@ def _across_tasks(analysis: Analysis, labels: list[str]) -> Iterator[Chart]:
                 label,
                 "interquartile mean",
                 [""],
-                Estimate(*np.clip(analysis.overall[label], 0, 1)),
+                analysis.overall[label],
             )
             for label in shown
         ]

@@ -25,6 +25,7 @@ _ESCAPES = str.maketrans(
 _HEAD = r"""\documentclass[twocolumn]{article}
 \usepackage[margin=0.85in]{geometry}
 \usepackage{graphicx}
+\setlength{\columnsep}{0.3in}\setlength{\tabcolsep}{4pt}
 \extrafloats{100}
 \renewcommand{\topfraction}{1}\renewcommand{\dbltopfraction}{1}\renewcommand{\textfraction}{0}
 \setcounter{topnumber}{4}\setcounter{dbltopnumber}{4}\setcounter{totalnumber}{6}
@@ -68,7 +69,11 @@ def paper(
     def caption(name: str, title: str, text: str) -> str:
         return rf"\caption{{{f'{title}. {text}'.translate(_ESCAPES)}}}\label{{{name}}}"
 
-    parts = [_HEAD, r"\section*{Results}", *(f"{note.translate(_ESCAPES)}\n" for note in notes)]
+    parts = [
+        _HEAD,
+        r"\section*{Results}\suppressfloats[t]",
+        *(f"{note.translate(_ESCAPES)}\n" for note in notes),
+    ]
     for name, (title, text, table) in sections.items():
         letters = sum(2 + max(map(len, column)) for column in zip(*table, strict=True))
         body = rf"\smallskip\fit{{\input{{report-{name}.tex}}}}"

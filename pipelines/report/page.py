@@ -23,7 +23,7 @@ p { margin: .2rem 0 .6rem; color: #555e68; }
 .scroll { overflow-x: auto; }
 table { border-collapse: collapse; font-size: 14px; font-variant-numeric: tabular-nums; }
 th, td { padding: .3rem .7rem; text-align: left; white-space: nowrap; }
-th { border-bottom: 2px solid #1c2128; }
+th { border-bottom: 2px solid #1c2128; white-space: normal; vertical-align: bottom; }
 td { border-bottom: 1px solid #dde1e6; }
 ul { background: #fff8e1; border-left: 4px solid #e0a800; padding: .6rem 1rem .6rem 2rem; }
 img { max-width: 100%; height: auto; }

@@ -55,7 +55,8 @@ def sections(analysis: Analysis) -> dict[str, Section]:
         "overall": Section(
             "Across tasks",
             "Scores are scaled from 0 for each task's worst run to 1 for its best. The 95% "
-            "intervals are from a bootstrap over seeds within each task.",
+            "intervals are from a bootstrap over seeds within each task. With few seeds, those of "
+            "the probability are too narrow.",
             overall_scores(analysis),
         ),
         "analysis": Section(

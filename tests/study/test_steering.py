@@ -113,10 +113,9 @@ def test_improvement_is_the_mean_of_mann_whitneys_statistic_and_profiles_count_r
 
 
 def test_bands_stay_within_the_scores_and_methods_differ_without_colour(study):
-    found = steered(study, tasks=["beacon"])
-    assert found.rows[3].score.high > 13
-    final = next(chart for chart in figures.charts(found) if chart.name == "final")
-    assert all(series.y.low >= 0.9 and series.y.high <= 9.9 for series in final.series)
+    assert steered(study, tasks=["spread"]).rows[3].score.low < -13
+    for chart in figures.charts(steered(study, tasks=["spread"]))[:2]:
+        assert np.min([series.y.low for series in chart.series]) == -9.9
     looks = map(plotting.look, range(figures.MAX_METHODS))
     assert len({(look["marker"], look["linestyle"]) for look in looks}) == figures.MAX_METHODS
 
