@@ -26,6 +26,7 @@ from commrl.core import keys
 from commrl.pipelines.run import RunFolder
 from commrl.pipelines.stopping import Interrupted
 from commrl.recipes import api, attack, outputs
+from commrl.recipes.analyse import analyse
 from commrl.recipes.sweep import sweep
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -107,6 +108,13 @@ def test_beacon_is_solved_on_a_gpu(tmp_path, method, learner):
     summary = api.train(method, "beacon", GPU, settings, out=tmp_path, quiet=True)
     assert summary["return"] >= 0.9
     assert api.evaluate(tmp_path, **GPU)["return"] == summary["return"]
+
+
+def test_a_gpu_run_is_analysed_there(tmp_path):
+    train(tmp_path, "commnet", "beacon", GPU)
+    found = analyse(tmp_path, partner=tmp_path, episodes=16, **GPU)
+    scored = api.evaluate(tmp_path, episodes=16, **GPU)["return"]
+    assert found["intact"] == pytest.approx(scored)
 
 
 def test_a_gpu_run_is_attacked_there_and_drawn_without_it(tmp_path):

@@ -10,6 +10,7 @@ from support import PAIRS, build, quick_options
 from commrl.core import keys
 
 TASKS = ["spread", "beacon", "predator-prey/easy", "traffic-junction/easy", "combat/MMM2"]
+FIELD = ["sensor", "switch", "hallway/group", "foraging/8x8-2p-2f", "foraging/grid-1s-8x8-2p-2f"]
 LINK = {"channel.loss": 0.2, "channel.burst": 2, "channel.budget": 2, "channel.bits": 4}
 
 
@@ -26,6 +27,8 @@ def without_values(value):
 @pytest.mark.parametrize(
     ("method", "learner", "task", "settings"),
     [("immac", "qmix", task, {}) for task in [*TASKS, "blocker"]]
+    + [("commnet", "qmix", task, {}) for task in FIELD]
+    + [("tarmac", "mappo", "combat/zerg_5_vs_5", {"env.epo": 0.5})]
     + [(*pair, "beacon", LINK) for pair in PAIRS if pair[1] in ("vdn", "mappo")],
 )
 def test_a_step_reads_no_value(method, learner, task, settings):
