@@ -52,7 +52,7 @@ GROUPS = {
         "commnet sensor --channel.codebook 1",
         *(
             f"{method} {task}"
-            for task in ("sensor", "switch", "hallway", "hallway/group", "hallway --env.delay 5")
+            for task in ("sensor", "switch", "hallway", "hallway/group")
             for method in ("commnet", "silent")
         ),
     ],
