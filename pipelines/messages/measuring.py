@@ -105,7 +105,8 @@ class _Trials:
         policy.keep(*transcript.slots_to_keep(policy))
         influence = Influence(tapped, task.action_parts, task.steps_kept() - 1, self._seed)
         tapped.before_step = influence
-        each, said, dump, studied, dumped = [], [], [], 0, 0
+        each, said, studied, dumped = [], [], 0, 0
+        dump: list[Transcript] = []
         for batch in self._batches(episodes, tapped.watch):
             influence.next_batch()
             each.append(self._returns(batch))
