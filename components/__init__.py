@@ -33,6 +33,7 @@ from commrl.components.gates import (
     ThresholdGate,
 )
 from commrl.components.heads import ActionHead, Head, MeanHead, StayInBounds
+from commrl.components.losses import Loss, ObservationGuess, StateGuess, masked_mean
 from commrl.components.novelty import Curiosity, RNDScorer, Salience
 from commrl.components.part import Chain, Part
 from commrl.components.reports import ReportGenerator
@@ -60,11 +61,13 @@ __all__ = [
     "ImportanceWeights",
     "LSTMCell",
     "LearnedGate",
+    "Loss",
     "MeanHead",
     "MeanInbox",
     "Memory",
     "MixedAttention",
     "ObservationEncoder",
+    "ObservationGuess",
     "OpenGate",
     "Part",
     "Projection",
@@ -75,9 +78,11 @@ __all__ = [
     "Reflection",
     "ReportGenerator",
     "Salience",
+    "StateGuess",
     "StayInBounds",
     "Synchrony",
     "TarMACAttention",
     "ThresholdGate",
+    "masked_mean",
     "to_agents",
 ]

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from commrl.components.layers import AgentLinear, ImageFeatures, ObservationLinear, tanh, uniform
 from commrl.components.part import Chain, Part
-from commrl.components.products import kept_sum
 from commrl.core import keys
 from commrl.core.compact import Observation
 from commrl.core.keys import Key
@@ -72,7 +71,7 @@ class Hearing(Part):
     def __init__(self, inbox: int, drive: int, agents: int | None = None) -> None:
         super().__init__([keys.INBOX], [HEARD], {keys.INBOX: inbox})
         self.layer = AgentLinear(inbox, drive, agents, bias=False)
-        self.layer.keep, self.per_agent = False, agents is None
+        self.per_agent = agents is None
 
     def compute(self, inbox: Tensor) -> Tensor:
         return self.layer(inbox)
@@ -89,7 +88,6 @@ class Cell(Part):
         super().__init__(reads, self.state, dict.fromkeys(self.state, width))
         self.width, self.per_agent = width, agents is None
         self.recur = AgentLinear(width, self.gates * width, agents, bias=False)
-        self.recur.keep = False
 
 
 class GRUCell(Cell):
@@ -101,10 +99,8 @@ class GRUCell(Cell):
         sizes = [2 * self.width, self.width]
         gates, candidate = sum(heard, drive).split_with_sizes(sizes, -1)
         recalled_gates, recalled = self.recur(hidden).split_with_sizes(sizes, -1)
-        reset, keep = kept_sum(gates + recalled_gates).sigmoid_().chunk(2, -1)
-        return torch.lerp(
-            tanh(kept_sum(candidate).addcmul(reset, kept_sum(recalled))), hidden, keep
-        )
+        reset, keep = (gates + recalled_gates).sigmoid_().chunk(2, -1)
+        return torch.lerp(tanh(candidate.addcmul(reset, recalled)), hidden, keep)
 
 
 class LSTMCell(Cell):
@@ -115,7 +111,7 @@ class LSTMCell(Cell):
     def compute(
         self, drive: Tensor, hidden: Tensor, cell: Tensor, *heard: Tensor
     ) -> tuple[Tensor, Tensor]:
-        admit, keep, candidate, show = kept_sum(sum(heard, drive + self.recur(hidden))).chunk(4, -1)
+        admit, keep, candidate, show = sum(heard, drive + self.recur(hidden)).chunk(4, -1)
         cell = (keep.sigmoid() * cell).addcmul_(admit.sigmoid(), tanh(candidate))
         return show.sigmoid() * tanh(cell), cell
 

@@ -7,10 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from commrl.components.products import affine
 from commrl.core import compact
-from commrl.core.devices import require_room
-from commrl.core.fusing import kept
+from commrl.core.devices import on_host, require_room
 
 # Up to this size, a dense product beats looking rows up.
 DENSE_UP_TO = 64
@@ -31,8 +29,6 @@ def uniform(bound: float, *shape: int) -> nn.Parameter:
 class AgentLinear(nn.Module):
     """[*B, N, inputs] -> [*B, N, outputs]. Parameters start uniform in ±gain / √inputs."""
 
-    keep = True  # false where the result only joins a sum that a fused step keeps
-
     def __init__(
         self,
         inputs: int,
@@ -51,12 +47,12 @@ class AgentLinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.agents is not None:
-            return self._biased(kept(torch.einsum("...ni,nio->...no", x, self.weight)))
+            return self._biased(torch.einsum("...ni,nio->...no", x, self.weight))
         if x.stride(-2) == 0:
             # All agents hold the same row, as with a broadcast inbox: one product serves them.
-            one = affine(x[..., :1, :].contiguous(), self.weight, self.bias, self.keep)
+            one = functional.linear(x[..., :1, :].contiguous(), self.weight.T, self.bias)
             return one.expand(*x.shape[:-1], -1)
-        return affine(x, self.weight, self.bias, self.keep)
+        return functional.linear(x, self.weight.T, self.bias)
 
     def _biased(self, y: Tensor) -> Tensor:
         bias = self.bias
@@ -74,7 +70,7 @@ class ObservationLinear(AgentLinear):
             agent = torch.arange(self.agents, dtype=index.dtype, device=index.device)
             index = index + self.inputs * agent[:, None]
         table, entries = self.weight.flatten(0, -2), (index.flatten(0, -2), value.flatten(0, -2))
-        learns = index.is_cpu and torch.is_grad_enabled() and table.requires_grad
+        learns = on_host(index.device) and torch.is_grad_enabled() and table.requires_grad
         rows = (_LookUp.apply if learns else _look_up)(table, *entries)
         if self.agents is None and self.bias is not None:  # in place, as it may be very large
             return rows.add_(self.bias).unflatten(0, index.shape[:-1])
@@ -85,7 +81,7 @@ def _look_up(table: Tensor, index: Tensor, value: Tensor, offsets: Tensor | None
     # A CPU's fastest kernel is only for tables without a gradient.
     return functional.embedding_bag(
         index,
-        table.detach() if index.is_cpu else table,
+        table.detach() if on_host(index.device) else table,
         offsets,
         per_sample_weights=value,
         mode="sum",

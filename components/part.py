@@ -18,8 +18,8 @@ class Part(TensorDictModuleBase):
     at the end of the last step, or zeros at the start of an agent's life.
 
     A `replayed` part runs only when acting. Its outputs are stored, and learning reads them back.
-    Anything random must be replayed. Left as None, it is true of a part with no parameters that
-    writes `sent` or `importance`.
+    Left as None, it is true of a part with no parameters that writes `sent` or `importance`. Any
+    other part runs again in learning, and torch's generator gives it what it drew as it acted.
 
     What a `lasting` part carries outlives episodes. Such a part must be replayed.
 

@@ -1,5 +1,6 @@
 """Discrete actions. With `parts`, one is that many choices, which share [*B, N, A] equally."""
 
+import torch
 from torch import Tensor
 
 
@@ -25,3 +26,9 @@ def taken(scores: Tensor, action: Tensor) -> Tensor:
 
 def log_softmax(logits: Tensor, parts: int | None) -> Tensor:
     return split(logits, parts).log_softmax(-1).view_as(logits)
+
+
+def one_hot(action: Tensor, like: Tensor) -> Tensor:
+    """1 at each chosen option, in the shape of scores `like` [*B, N, A]."""
+    zeros = split(torch.zeros_like(like, dtype=torch.float), parts_of(action, like))
+    return zeros.scatter(-1, action.unsqueeze(-1), 1).view_as(like)

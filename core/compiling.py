@@ -23,6 +23,8 @@ from filelock import FileLock
 from platformdirs import user_cache_path
 from torch import Tensor
 
+from commrl.core import internals
+from commrl.core.devices import same_draws
 from commrl.core.errors import say_once
 
 Function = Callable[..., Sequence[Tensor]]
@@ -59,7 +61,7 @@ def compiled(
     digest = hashlib.sha256(repr(facts).encode()).hexdigest()[:24]
     path = user_cache_path("commrl") / f"{name}-{digest}.pt2"
     if path not in _loaded:
-        _loaded[path] = _load(path, lambda: _build(path, make, tensors, axes))
+        _loaded[path] = _load(path, device, lambda: _build(path, make, tensors, axes))
     return _loaded[path]
 
 
@@ -92,16 +94,12 @@ class Compiled:
         return self._chosen(*tensors)
 
 
-def _load(path: Path, build: Callable[[], None]) -> Function | None:
-    def opened() -> Any:
-        # The public loader first spends 2 s on trial compilations to name the processor.
-        return torch._C._aoti.AOTIModelPackageLoader(str(path), "model", False, 1, -1)
-
+def _load(path: Path, device: torch.device, build: Callable[[], None]) -> Function | None:
     def opened_if_sound() -> Any:
         """A file that was cut short or damaged counts as absent."""
         try:
             with zipfile.ZipFile(path) as package:
-                return None if package.testzip() else opened()
+                return None if package.testzip() else internals.open_package(path, device)
         except (FileNotFoundError, zipfile.BadZipFile, zlib.error, EOFError, RuntimeError):
             return None
 
@@ -111,7 +109,7 @@ def _load(path: Path, build: Callable[[], None]) -> Function | None:
             with FileLock(path.with_suffix(".lock")):
                 if (loader := opened_if_sound()) is None:  # another process may have built it
                     build()
-                    loader = opened()
+                    loader = internals.open_package(path, device)
     except Exception as error:  # compiling is a speed-up, never a requirement
         cause = str(error).strip().partition("\n")[0]
         say_once(f"Running uncompiled, which is slower: {cause}")
@@ -120,16 +118,14 @@ def _load(path: Path, build: Callable[[], None]) -> Function | None:
 
 
 def _build(path: Path, make: Callable[[], Function], tensors: Sequence[Tensor], axes: Axes) -> None:
-    from torch._inductor.cpp_builder import get_cpp_compiler
-
-    get_cpp_compiler()  # it raises at once, where compiling would only after tracing
+    internals.require_compiler()
     say_once(f"Compiling, once for these settings and this machine, into {path.parent}")
     sizes = {axis: torch.export.Dim(axis, min=2) for axis in axes if axis}
     varying = tuple({0: sizes[axis]} if axis else None for axis in axes)
     partial = path.with_suffix(".partial.pt2")
     quiet = warnings.catch_warnings(action="ignore")
     # A run must draw the same numbers whether or not it had to compile.
-    with quiet, torch.inference_mode(False), torch.random.fork_rng([]):
+    with quiet, torch.inference_mode(False), same_draws(tensors[0].device):
         function = make()
 
         class Module(torch.nn.Module):
@@ -138,9 +134,7 @@ def _build(path: Path, make: Callable[[], Function], tensors: Sequence[Tensor], 
 
         copies = tuple(tensor.detach().clone() for tensor in tensors)
         program = torch.export.export(Module(), copies, dynamic_shapes=(varying,))
-        torch._inductor.aoti_compile_and_package(
-            program, package_path=str(partial), inductor_configs=dict(_OPTIONS)
-        )
+        internals.write_package(program, partial, dict(_OPTIONS))
     partial.replace(path)
 
 

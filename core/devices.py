@@ -6,7 +6,7 @@ import os
 import platform
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 import psutil
@@ -17,6 +17,17 @@ from commrl.core.errors import InputError
 _M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_MAX = 1, -1, -4  # from glibc's malloc.h
 _GROUPS, _HIERARCHY = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 _shares = [sys.maxsize]
+HOSTS = {"cpu"}
+
+
+def on_host(device: torch.device) -> bool:
+    """Whether reading a value is free. Elsewhere it waits for the device, so shapes stay fixed."""
+    return device.type in HOSTS
+
+
+def same_draws(device: torch.device) -> AbstractContextManager[None]:
+    """Put torch's generators back afterwards."""
+    return torch.random.fork_rng([device] if device.type == "cuda" else [])
 
 
 def find_device(name: str | torch.device) -> torch.device:

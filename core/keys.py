@@ -28,7 +28,20 @@ VALID = "valid"  # [*B, 1], True on a real step of a running episode
 FIGURES = "figures"  # optional group of [*B, 1]: what an outside task reported, or NaN
 REWARD_SIZE = "reward_size"  # optional [*B, 1]: what the rewards have been divided by
 
+# Written by the collector in windows, whose episodes may have begun earlier and may go on.
+START = "start"  # group: the policy's state as the window began, the same in every row
+ENDED = "ended"  # [*B, 1], True in the row that holds an episode's final observation
+EARNED = (AGENTS, "earned")  # [*B, N, 1], the episode's rewards before this row
+LENGTH = "length"  # [*B, 1], and its steps
+
+# Offered to a `Loss`, beside all the others.
+ACTING = (AGENTS, "acting")  # [*B, N, 1], True where a living agent took a real step
+TAKEN = (AGENTS, "taken")  # [*B, N, A], the action: one-hot, or its values if continuous
+GREEDY = (AGENTS, "greedy")  # [*B, N, A], in that form, the legal action that it likes best
+LAGGED = "lagged"  # group: see `lagged`
+
 # Written by parts.
+DRAWS = "draws"  # group of [*B, K]: the random numbers that a part drew as it acted
 EMBEDDING = (AGENTS, "embedding")  # [*B, N, W]
 HIDDEN = (AGENTS, "hidden")  # [*B, N, W]
 CELL = (AGENTS, "cell")  # [*B, N, W], an LSTM's second state
@@ -74,6 +87,15 @@ def name(key: Key) -> str:
 def after(key: Key) -> tuple[str, ...]:
     """Where `key` lies after the step."""
     return ("next", *path(key))
+
+
+def at_start(key: Key) -> tuple[str, ...]:
+    return (START, *path(key))
+
+
+def lagged(key: Key) -> tuple[str, ...]:
+    """`key` as an older copy of the policy computes it, with no gradient."""
+    return (LAGGED, *path(key))
 
 
 def received(key: Key) -> tuple[str, ...]:

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from keyword import iskeyword
 from types import NoneType, UnionType
-from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
+from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
 from commrl.core import reading
 from commrl.core.errors import InputError, unknown_name
@@ -73,7 +73,7 @@ def walk(settings: Settings, prefix: str = "") -> Iterator[tuple[str, Any, str]]
             choices = _choices(_hint(settings, field))
             low, high = field.metadata["range"]
             limits = [f"{low:g} to {high:g}" if high < math.inf else f"from {low:g}"]
-            allowed = choices or limits * (low > -math.inf)
+            allowed = [*limits, *choices] if low > -math.inf else choices
             listed = f" ({', '.join(allowed)})" if allowed else ""
             yield prefix + field.name, value, field.metadata["help"] + listed
 
@@ -166,26 +166,30 @@ def _hint(settings: Any, field: dataclasses.Field) -> Any:
     return _hints(type(settings))[field.name]
 
 
+def _kinds(hint: Any) -> tuple[Any, ...]:
+    return get_args(hint) if get_origin(hint) in (UnionType, Union) else (hint,)
+
+
 def _choices(hint: Any) -> tuple[str, ...]:
-    return get_args(hint) if get_origin(hint) is Literal else ()
+    return tuple(x for kind in _kinds(hint) if get_origin(kind) is Literal for x in get_args(kind))
 
 
 def _checked(field: dataclasses.Field, hint: Any, given: Any, name: str) -> Any:
     if hint is Any:
         return read_flag(given) if isinstance(given, Flag) else given
     given = str(given) if isinstance(given, Flag) else given
-    if choices := _choices(hint):
-        if given not in choices:
-            raise unknown_name(name, str(given), choices)
+    choices = _choices(hint)
+    if isinstance(given, str) and given in choices:
         return given
-    kinds = get_args(hint) if isinstance(hint, UnionType) else (hint,)
+    if not (kinds := [kind for kind in _kinds(hint) if get_origin(kind) is not Literal]):
+        raise unknown_name(name, str(given), choices)
     value = given.item() if hasattr(given, "item") else given
     if isinstance(value, str) and str not in kinds:
         value = _read(value)
     if type(value) is float and int in kinds and value.is_integer():
         value = int(value)
     if type(value) not in kinds and not (type(value) is int and float in kinds):
-        wanted = " or ".join(_KINDS[kind] for kind in kinds)
+        wanted = " or ".join([*(_KINDS[kind] for kind in kinds), *choices])
         raise InputError(f"{name} must be {wanted}, got {given!r}")
     if type(value) in (int, float):
         low, high = field.metadata["range"]

@@ -2,6 +2,7 @@
 
 import math
 import zlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torchrl.envs import EnvBase
 
 from commrl.core import choices, keys
 from commrl.core import compact as compact_form
-from commrl.core.devices import require_room
+from commrl.core.devices import on_host, require_room
 from commrl.core.errors import InputError
 from commrl.core.keys import Key
 from commrl.envs.tasks.base import Task, WindowTask, World
@@ -32,13 +33,16 @@ class TaskEnv(EnvBase):
     ) -> None:
         super().__init__(device=task.device, batch_size=[num_envs])
         self.task, self._positions = task, positions
+        self.window: int | None = None  # steps in training's collections; None: whole episodes
+        # Told of each step's action and mask, and of each reset's mask.
+        self.on_call: Callable[[Tensor | None, Tensor | None], None] | None = None
         self.n_agents, self.n_actions = task.n_agents, task.n_actions
         self.teams: list[int] = task.team_of_each_agent()
         self.obs_size, self.horizon = task.obs_size, task.horizon
         self._compact_task = task if compact and isinstance(task, WindowTask) else None
         width = 2 * self._compact_task.entries if self._compact_task else task.obs_size
         require_room("num_envs", num_envs, 16 * task.n_agents * width, task.device)
-        self._generator = torch.Generator(task.device).manual_seed(seed)
+        self.generator = torch.Generator(task.device).manual_seed(seed)
         self.world = self._started(num_envs, None)
         self._set_seed(seed)
         self._make_specs()
@@ -46,6 +50,10 @@ class TaskEnv(EnvBase):
     def set_progress(self, progress: float) -> None:
         """Move the task's curriculum, if it has one, to this share of a run's schedule."""
         self.task.set_progress(progress)
+
+    def rows_kept(self, max_steps: int | None = None) -> int:
+        """The rows to make room for in each environment's part of a collection."""
+        return self.window + 1 if self.window else self.task.steps_kept(max_steps)
 
     def rand_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
         """A legal action for each agent, chosen uniformly."""
@@ -60,14 +68,14 @@ class TaskEnv(EnvBase):
         self.task.close()
 
     def state_dict(self) -> dict[str, Any]:
-        generator = self._generator.get_state()
+        generator = self.generator.get_state()
         return {"device": self.device.type, "generator": generator, "world": dict(self.world)}
 
     def load_state_dict(self, state: dict[str, Any], **torchs_options: Any) -> None:
         if not state:  # which is what TorchRL's collectors save
             return
         if state["device"] == self.device.type:
-            self._generator.set_state(state["generator"])
+            self.generator.set_state(state["generator"])
         else:
             # Another device's generator cannot be continued, but its state makes a fresh seed.
             self._set_seed(zlib.crc32(state["generator"].numpy()))
@@ -75,7 +83,7 @@ class TaskEnv(EnvBase):
 
     def _set_seed(self, seed: int | None) -> None:
         if seed is not None:
-            self._generator.manual_seed(seed)
+            self.generator.manual_seed(seed)
 
     def _started(self, num_envs: int, previous: World | None) -> World:
         world = {
@@ -83,19 +91,25 @@ class TaskEnv(EnvBase):
             "terminated": torch.zeros(num_envs, dtype=torch.bool, device=self.device),
             "success": torch.zeros(num_envs, dtype=torch.bool, device=self.device),
         }
-        return world | self.task.start(num_envs, self._generator, previous)
+        return world | self.task.start(num_envs, self.generator, previous)
 
     def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
         return self.restart(None if tensordict is None else tensordict.get("_reset", None))
 
     def restart(self, mask: Tensor | None = None) -> TensorDictBase:
         """Begin new episodes where `mask` is True, and show every environment."""
+        self.begin(mask)
+        return self.shown()
+
+    def begin(self, mask: Tensor | None = None) -> None:
+        """`restart`, with nothing shown."""
+        if self.on_call:
+            self.on_call(None, mask)
         self.task.only(mask)
         if (rows := self._rows(mask)) is None:
             self._adopt(self._started(self.batch_size[0], self.world), mask)
         else:
             self._adopt_rows(self._started(len(rows), self.world), rows)
-        return self.shown()
 
     def maybe_reset(self, tensordict: TensorDictBase) -> TensorDictBase:
         # TorchRL's own would merge old and new, which takes longer than a step.
@@ -107,12 +121,15 @@ class TaskEnv(EnvBase):
 
     def advance(self, action: Tensor, mask: Tensor | None = None) -> TensorDictBase:
         """What `step` puts under "next", without TorchRL's bookkeeping or its waits for a GPU."""
-        return self._nested(self.advance_flat(action, mask))
+        reward = self.move(action, mask)
+        return self._nested(self.flat() | {keys.REWARD: reward})
 
-    def advance_flat(self, action: Tensor, mask: Tensor | None = None) -> dict[Key, Any]:
-        """The same as a plain dictionary. A tensordict takes as long to make as a small step."""
+    def move(self, action: Tensor, mask: Tensor | None = None) -> Tensor:
+        """`advance`, with only the reward shown: [B, N, 1]."""
         self._check(action)
-        noise = self.task.draw(len(action), self._generator)
+        if self.on_call:
+            self.on_call(action, mask)
+        noise = self.task.draw(len(action), self.generator)
         self.task.only(mask)
         if (rows := self._rows(mask)) is None:
             changes, reward = self.task.step(self.world, action, noise)
@@ -124,11 +141,11 @@ class TaskEnv(EnvBase):
             changes, reward = self.task.step(world, action.index_select(0, rows), noise)
             self._adopt_rows(changes | {"step": world["step"] + 1}, rows)
             reward = reward.new_zeros(action.shape).index_copy_(0, rows, reward)
-        return self._flat() | {keys.REWARD: reward.unsqueeze(-1)}
+        return reward.unsqueeze(-1)
 
     def _rows(self, mask: Tensor | None) -> Tensor | None:
         """The chosen environments, if it pays to leave the others out."""
-        if mask is None or not (self.task.skips_idle and mask.is_cpu):
+        if mask is None or not (self.task.skips_idle and on_host(mask.device)):
             return None
         rows = mask.flatten().nonzero().squeeze(1)
         return rows if len(rows) else None
@@ -142,7 +159,7 @@ class TaskEnv(EnvBase):
         if action is None or action.shape != spec.shape or action.dtype != spec.dtype:
             raise InputError(f"{name} must be a tensor of {spec.dtype}, shaped {tuple(spec.shape)}")
         # Reading values would stall an accelerator at every step.
-        if action.is_cpu and not self.task.continuous:
+        if on_host(action.device) and not self.task.continuous:
             low, high = action.aminmax()
             if int(low) < 0 or int(high) >= spec.n:
                 raise InputError(f"{name} must be in [0, {spec.n - 1}]")
@@ -157,14 +174,15 @@ class TaskEnv(EnvBase):
 
     def shown(self) -> TensorDictBase:
         """What every environment shows now."""
-        return self._nested(self._flat())
+        return self._nested(self.flat())
 
     def _nested(self, flat: dict[Key, Any]) -> TensorDictBase:
         agents = {key[1]: flat.pop(key) for key in list(flat) if key[0] == keys.AGENTS}
         flat[keys.AGENTS] = TensorDict(agents, [*self.batch_size, self.n_agents], self.device)
         return TensorDict(flat, self.batch_size, self.device)
 
-    def _flat(self) -> dict[Key, Any]:
+    def flat(self) -> dict[Key, Any]:
+        """`shown`, as a plain dictionary. A tensordict takes as long to make as a small step."""
         # TorchRL writes into what it is given, so no output may share memory with the world.
         world, task = self.world, self.task
         shape = (*self.batch_size, self.n_agents)

@@ -120,6 +120,7 @@ def restored(
             raise UnreadError(unread, f"evaluating this {config.method} run")
         config = restore(policy, config, env, folder, recipe.parts)
         on_failure.pop_all()
+    policy.eval()
     return policy, config, env
 
 

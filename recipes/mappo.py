@@ -18,7 +18,7 @@ def train(run: Run) -> None:
         prepared = loss.prepare(episodes)
         for _ in range(config.ppo.epochs):
             for batch in minibatches(prepared, config.ppo.minibatches):
-                run.log(updater.step(loss(batch)))
+                run.log(updater.update(batch))
 
 
 if __name__ == "__main__":

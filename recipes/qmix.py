@@ -26,7 +26,7 @@ def train(run: Run, mixer: nn.Module | None = None) -> None:
     for episodes in run.collections(collector, buffer=buffer, loss=loss, updater=updater):
         buffer.extend(episodes)
         for _ in range(config.q.updates):
-            run.log(updater.step(loss(buffer.sample())))
+            run.log(updater.update(buffer.sample()))
             loss.step_target()
 
 

@@ -15,7 +15,7 @@ def train(run: Run) -> None:
     updater = Updater(loss, config.optim)
 
     for episodes in run.collections(collector, loss=loss, updater=updater):
-        run.log(updater.step(loss(episodes)))
+        run.log(updater.update(episodes))
 
 
 if __name__ == "__main__":

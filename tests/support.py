@@ -12,7 +12,7 @@ from commrl.pipelines.learning import (
     Updater,
     critic_for,
 )
-from commrl.pipelines.learning.collector import play
+from commrl.pipelines.learning.playing import play
 from commrl.pipelines.policy.link import connect
 from commrl.pipelines.run import RunFolder, seeding
 from commrl.recipes import api

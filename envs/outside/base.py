@@ -1,9 +1,10 @@
 """What the adapters share: their checks, their figures, and the meaning of an action."""
 
+import copy
 import math
 from abc import abstractmethod
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Generator, Tensor
@@ -23,6 +24,7 @@ from commrl.envs.outside.understood import understood
 from commrl.envs.tasks.base import MAX_AGENTS, MAX_HORIZON, Task, World
 
 MAX_ACTIONS = 4096
+ENDLESS = "since random play found no end; --env.horizon changes it"
 CANCELLING_STEPS = 8  # of one collection, from which rewards that cancel are no accident
 
 
@@ -57,12 +59,13 @@ class OutsideTask(Task):
     """
 
     bounded_state = False
-    deaths = births = True
+    deaths = births = simulated = True
     limits_origin = "its own limit"
 
     def __init__(self, source: Source, options: Adapting, device: torch.device) -> None:
         self.source, self._reported = source, Reported()
         self.chosen: Tensor | None = None
+        self._spare: OutsideTask | None = None
         super().__init__(options, device)
 
     @abstractmethod
@@ -75,6 +78,22 @@ class OutsideTask(Task):
     @abstractmethod
     def stepped(self, world: World, action: Tensor) -> dict[str, Any]:
         """The same after a step, with `numbers`. Continuous actions are in the task's units."""
+
+    def twin(self) -> Self:
+        """The same task, with no simulator yet."""
+        twin = copy.copy(self)
+        twin._reported, twin._spare = Reported(), None
+        return twin
+
+    def hold(self) -> None:
+        self._spare = self._spare or (self.twin() if self.lends else None)
+
+    def spare(self) -> Task:
+        return self._spare or self
+
+    def close(self) -> None:
+        if self._spare:
+            self._spare.close()
 
     def setup(self) -> None:
         found, self._trial = self.describe()
@@ -122,7 +141,8 @@ class OutsideTask(Task):
             f"none; episodes end by themselves, in random play within {self.usual_steps} steps"
         )
         if not self.usual_steps:
-            whose = "as given" if self.options.horizon else self.limits_origin
+            origin = ENDLESS if self._trial.endless else self.limits_origin
+            whose = "as given" if self.options.horizon else origin
             horizon = f"{self.horizon:,} steps, {whose}"
         facts = self.description, self._teams, self._why, horizon, self.repeatable
         return understood(self.source.name, *facts)

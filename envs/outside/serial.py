@@ -1,10 +1,9 @@
 """Copies of a game as one batched task."""
 
-import copy
 import time
 from contextlib import closing
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -17,7 +16,6 @@ from commrl.envs.outside.description import Description
 from commrl.envs.outside.finding import Source
 from commrl.envs.outside.game import Game, blank
 from commrl.envs.outside.options import Adapting
-from commrl.envs.outside.reported import Reported
 from commrl.envs.outside.trying import Trial, try_out
 from commrl.envs.tasks.base import Scene, World
 
@@ -65,13 +63,15 @@ class SerialTask(OutsideTask):
 
     def afresh(self) -> "SerialTask":
         """What its copies carry from one episode to the next would make an evaluation differ."""
-        if self.repeatable or self._sample.slow:
-            return self
-        fresh = copy.copy(self)
-        fresh._copies, fresh._reported = Copies(self.source, self.options.timeout), Reported()
-        return fresh
+        return self if self.repeatable or self._sample.slow else self.twin()
+
+    def twin(self) -> Self:
+        twin = super().twin()
+        twin._copies = Copies(self.source, self.options.timeout)
+        return twin
 
     def close(self) -> None:
+        super().close()
         self._copies.close()
 
     def restarted(self, count: int, generator: Generator) -> dict[str, Any]:

@@ -1,10 +1,9 @@
 """A TorchRL environment whose agents are in groups, each with an axis of agents and its actions."""
 
-import copy
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -23,7 +22,7 @@ from commrl.envs.outside.figures import MASK, SUCCESS_KEYS
 from commrl.envs.outside.finding import Source, blaming
 from commrl.envs.outside.game import Game, Shown, blank, declared_limit
 from commrl.envs.outside.observations import Flattener
-from commrl.envs.outside.reported import Reported, read_batched
+from commrl.envs.outside.reported import read_batched
 from commrl.envs.outside.streams import Streams
 from commrl.envs.outside.trying import Trial, try_out
 from commrl.envs.tasks.base import World
@@ -263,13 +262,15 @@ class TorchRLTask(OutsideTask):
             return found, try_out(call, lambda: found, self.options.horizon)
 
     def afresh(self) -> "TorchRLTask":
-        if self.repeatable:
-            return self
-        fresh = copy.copy(self)
-        fresh._by_size, fresh._reported = {}, Reported()
-        return fresh
+        return self if self.repeatable else self.twin()
+
+    def twin(self) -> Self:
+        twin = super().twin()
+        twin._by_size = {}
+        return twin
 
     def close(self) -> None:
+        super().close()
         while self._by_size:
             self._by_size.popitem()[1].env.close(raise_if_closed=False)
 

@@ -11,6 +11,7 @@ from commrl.envs.outside.game import Shown
 from commrl.envs.tasks.base import MAX_HORIZON
 
 EPISODES, STEPS = 16, 48  # after the first episode, play stops at either
+ENDLESS_HORIZON = 1000
 _COMPARED = ("observation", "reward", "alive", "legal", "terminated", "truncated")
 
 # call(copy, "reset", seed) or call(copy, "step", action); there are two copies.
@@ -23,6 +24,7 @@ class Trial:
     longest: int | None = None
     repeatable: bool = True
     rewards: np.ndarray = field(default_factory=lambda: np.zeros((0, 0)))  # [steps, N]
+    endless: bool = False  # it never ended, so `limit` is commrl's
 
 
 def try_out(call: Call, describe: Callable[[], Description], horizon: int | None) -> Trial:
@@ -32,14 +34,11 @@ def try_out(call: Call, describe: Callable[[], Description], horizon: int | None
     found = describe()
     limit = found.limit if found.limit and found.limit <= MAX_HORIZON else None
     episodes = [_episode(call, 0, 0, found, horizon or limit or MAX_HORIZON, first)]
-    longest = len(episodes[0]) - 1
+    longest, endless = len(episodes[0]) - 1, False
     if not (horizon or _is_over(episodes[0][-1])):
         if limit is None:
-            raise TaskError(
-                f"an episode has not ended after {MAX_HORIZON:,} steps of random play; "
-                "set --env.horizon to cut episodes short"
-            )
-        if later := _ends_later(call, found, episodes[0][-1], limit):
+            limit, endless = ENDLESS_HORIZON, True
+        elif later := _ends_later(call, found, episodes[0][-1], limit):
             limit, longest = None, later
     most, left = horizon or limit or MAX_HORIZON, STEPS
     while left > 0 and len(episodes) < EPISODES:
@@ -51,7 +50,8 @@ def try_out(call: Call, describe: Callable[[], Description], horizon: int | None
         for seed, played in list(enumerate(episodes))[:0:-1]
     )
     rewards = np.array([shown["reward"] for episode in episodes for shown in episode[1:]], float)
-    return Trial(limit, max(longest, *(len(x) - 1 for x in episodes)), repeatable, rewards)
+    longest = max(longest, *(len(x) - 1 for x in episodes))
+    return Trial(limit, longest, repeatable, rewards, endless)
 
 
 def _episode(

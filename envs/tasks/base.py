@@ -69,7 +69,8 @@ class Task(ABC):
     image: tuple[int, int, int] | None = None  # an observation starts with these pixels, [H, W, C]
     repeatable = True  # its seed decides all that an episode draws
     drops = False  # the world has `dropped`, for an episode that the simulator lost
-    lends = False  # so costly to start that evaluation borrows training's, between collections
+    lends = False  # so costly to start that evaluation borrows it, or its `spare`
+    simulated = False  # it keeps state outside the world, which only a replay can restore
     eval_batch: int | None = EVAL_BATCH  # episodes evaluated at once; None: as in training
     usual_steps: int | None = None  # an episode's length, if the horizon only stands in for one
     skips_idle = False  # a step costs enough to repay giving it the running environments alone
@@ -162,6 +163,13 @@ class Task(ABC):
     def how_run(self) -> dict[str, Any]:
         """What the machine decides that may change results, once the task has been reset."""
         return {}
+
+    def spare(self) -> "Task":
+        """The task itself or, while it holds running episodes, a twin that it keeps and closes."""
+        return self
+
+    def hold(self) -> None:  # noqa: B027
+        """From now on, its episodes run on between collections."""
 
     def afresh(self) -> "Task":
         """The task for one evaluation to borrow. If it is not this one, the caller closes it."""

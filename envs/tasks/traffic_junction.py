@@ -58,7 +58,8 @@ class TrafficJunction(WindowTask):
         roads, device = MAPS[self.options.roads], self.device
         low, high = ADD_RATES[self.options.roads]
         self._curriculum = curriculum(low, high)
-        self.add_rate = high if self.options.add_rate is None else self.options.add_rate
+        rate = high if self.options.add_rate is None else self.options.add_rate
+        self.add_rate = torch.tensor(rate, dtype=torch.double, device=device)
         self.n_agents, self.n_actions = self.options.slots, 2
         self._cells, self._entry_count = roads.side**2, len(roads.entries)
 
@@ -81,7 +82,7 @@ class TrafficJunction(WindowTask):
     def set_progress(self, progress: float) -> None:
         if self.options.add_rate is None:
             epoch = int(progress * self.options.curriculum_epochs)
-            self.add_rate = self._curriculum[min(epoch, len(self._curriculum) - 1)]
+            self.add_rate.fill_(self._curriculum[min(epoch, len(self._curriculum) - 1)])
 
     def start(self, count: int, generator: Generator, previous: World | None) -> World:
         zeros = torch.zeros(count, self.n_agents, dtype=torch.long, device=self.device)

@@ -113,7 +113,10 @@ class Gin(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class Train(Settings):
-    envs: int = setting(32, "episodes per collection", 1, 65536)
+    envs: int = setting(32, "episodes, or windows, per collection", 1, 65536)
+    window: int | Literal["auto"] | None = setting(
+        None, "steps per collection; none: whole episodes; auto: 64 if those are long", 1, 10_000
+    )
     gamma: float = setting(0.99, "discount", 0, 1)
     td_lambda: float = setting(0.9, "λ of the returns: 0 is one-step, 1 Monte Carlo", 0, 1)
     reward_scale: float = setting(1.0, "multiplies rewards in the loss, not in metrics", 0)
@@ -132,7 +135,10 @@ class Train(Settings):
     cut_gradients: int | None = setting(
         None, "stop gradients through the memory every this many steps", 1
     )
-    compile: bool | None = setting(None, "compile the policy's step; none: if the run is long")
+    compile: bool | None = setting(
+        None,
+        "compile the policy's step; none: if a CPU's run is long; false: no CUDA graphs either",
+    )
     precision: Literal["auto", "float32", "bfloat16"] = setting(
         "auto", "of a compiled step's products; auto: bfloat16 from a width of 128"
     )
@@ -188,7 +194,7 @@ class PolicyGradient(Settings):
 @dataclass(frozen=True, kw_only=True)
 class PPO(Settings):
     epochs: int = setting(2, "passes over each collection", 1, 1000)
-    minibatches: int = setting(4, "updates per pass, each on whole episodes", 1, 65536)
+    minibatches: int = setting(4, "updates per pass, each on whole episodes or windows", 1, 65536)
     clip: float = setting(0.2, "how far the probability ratio may move", 0, 1000)
 
 

@@ -5,7 +5,7 @@ from commrl.pipelines.learning.central import CentralCritic, ScaledQMixer, criti
 from commrl.pipelines.learning.collector import EpisodeCollector
 from commrl.pipelines.learning.episodes import minibatches
 from commrl.pipelines.learning.ppo_loss import MAPPOLoss
-from commrl.pipelines.learning.q_loss import EpisodeQLoss
+from commrl.pipelines.learning.q_loss import EpisodeQLoss, IndependentQLoss
 from commrl.pipelines.learning.reinforce_loss import ReinforceLoss
 from commrl.pipelines.learning.updater import Updater
 
@@ -14,6 +14,7 @@ __all__ = [
     "EpisodeBuffer",
     "EpisodeCollector",
     "EpisodeQLoss",
+    "IndependentQLoss",
     "MAPPOLoss",
     "ReinforceLoss",
     "ScaledQMixer",

@@ -10,6 +10,7 @@ from commrl.pipelines.learning.returns import (
     continuation,
     lambda_returns,
     members,
+    own_steps,
     rewards,
     standardised,
     team_means,
@@ -28,13 +29,7 @@ def advantages(
     if pg.returns == "team":
         reward = (team_means(reward, slots).unsqueeze(-2) * slots).sum(-3)
     else:
-        # When a slot is refilled, that step's task reward belongs to the newcomer.
-        newcomers = episodes[keys.after(keys.REWARD)][:, :-1] * episodes[keys.IS_INIT][:, 1:]
-        reward = reward - train.task_weight * newcomers
-        has_value = has_value & ~episodes[keys.after(keys.AGENT_TERMINATED)][:, :-1]
-        if keys.AGENT_TRUNCATED in episodes.keys(True):
-            stopped = episodes[keys.AGENT_TRUNCATED][:, 1:]
-            has_value = has_value & (~stopped | train.bootstrap)
+        reward, has_value, stopped = own_steps(episodes, train.task_weight, train.bootstrap)
     # Nothing trains the baseline of an empty slot, so a team's return passes straight through it.
     trace = torch.where(next_alive, train.td_lambda, 1.0) * (goes_on & ~stopped)
     next_value = value[:, 1:] * (next_alive | stopped)

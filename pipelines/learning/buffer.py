@@ -1,22 +1,31 @@
-"""Replay of whole episodes."""
+"""Replay of whole episodes, or of windows."""
 
 from collections.abc import Set
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
+from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 from torchrl.data import ListStorage, ReplayBuffer
 
 from commrl.core import keys
-from commrl.core.devices import require_room
+from commrl.core.devices import on_host, require_room
 from commrl.core.keys import Key
 from commrl.envs import TaskEnv
 from commrl.pipelines.learning.episodes import from_state
+from commrl.pipelines.policy.packing import is_window
 
 REWARD = keys.after(keys.REWARD)
 Steps = dict[Key, Tensor]  # each [steps, ...]
+
+
+@dataclass
+class _Stored:
+    rows: Tensor
+    start: Any  # one more row of bytes, for a window
 
 
 class _Layout:
@@ -29,8 +38,8 @@ class _Layout:
         self._sizes.append(-sum(self._sizes) % steps[widest_first[0]].itemsize)
 
     def rows(self, steps: Steps) -> Tensor:
-        valid = steps[keys.VALID]
-        rows = valid.new_zeros(len(valid), sum(self._sizes), dtype=torch.uint8)
+        first = next(iter(steps.values()))
+        rows = first.new_zeros(len(first), sum(self._sizes), dtype=torch.uint8)
         for key, field in self.steps(rows).items():
             field.copy_(steps[key])
         return rows
@@ -46,6 +55,7 @@ class _Layout:
 class EpisodeBuffer(ReplayBuffer):
     """The last `capacity` episodes, each at its own length. A sample is padded to its longest.
 
+    A window counts as an episode, and keeps the state that the policy had as it began.
     It is refused unless it would fit with every episode as long as the time limit allows.
     Rewards are kept as the task paid them, and sampled at the scale of the newest episodes.
     """
@@ -53,7 +63,7 @@ class EpisodeBuffer(ReplayBuffer):
     def __init__(
         self, env: TaskEnv, capacity: int, batch_size: int, max_steps: int | None = None
     ) -> None:
-        self._steps, self._device = env.task.steps_kept(max_steps), env.device
+        self._steps, self._device = env.rows_kept(max_steps), env.device
         self._reward_size: Tensor | None = None
         # 64 bytes an agent covers the action, the reward and the policy's stored draws.
         step = env.step_bytes + 64 * env.n_agents
@@ -63,11 +73,17 @@ class EpisodeBuffer(ReplayBuffer):
         )
 
     def extend(self, episodes: TensorDictBase) -> Any:
-        episodes = episodes.exclude(keys.FIGURES)[-self.storage.max_size :]
+        episodes = episodes.exclude(keys.FIGURES, keys.EARNED, keys.LENGTH)
+        episodes = episodes[-self.storage.max_size :]
+        first = episodes.select(keys.START, strict=False)[:, 0]
+        starts, episodes = dict(first.items(True, True)), episodes.exclude(keys.START)
         if not len(self):  # a faulty channel's draws may be more than was allowed
             size = episodes.bytes() // episodes.numel() * self._steps
+            size += sum(x[0].numel() * x.itemsize for x in starts.values())
             require_room("q.buffer", self.storage.max_size, size, self._device)
         lengths = episodes[keys.VALID].sum((1, 2)) + 1
+        if is_window(episodes):
+            lengths.fill_(episodes.shape[1])
         kept = torch.arange(episodes.shape[1], device=lengths.device) < lengths[:, None]
         rows = kept.flatten().nonzero().squeeze(1)
         steps = {k: v.flatten(0, 1).index_select(0, rows) for k, v in episodes.items(True, True)}
@@ -77,7 +93,7 @@ class EpisodeBuffer(ReplayBuffer):
         if size is not None:
             self._reward_size = size[0].clone()
             steps[REWARD] = steps[REWARD] * self._reward_size
-        return self._add(steps, lengths.tolist())
+        return self._add(steps, lengths.tolist(), starts)
 
     def _conform(self, recorded: Set[Key], size: Tensor | None) -> None:
         """Bring episodes that an earlier release stored into line with those that arrive now."""
@@ -89,24 +105,35 @@ class EpisodeBuffer(ReplayBuffer):
                 steps[REWARD] = steps[REWARD] * size[0]
             self.load_state_dict(state)
 
-    def _add(self, steps: Steps, lengths: list[int]) -> Any:
+    def _add(self, steps: Steps, lengths: list[int], starts: Steps) -> Any:
         """Store episodes that lie end to end. They share memory, and leave in the same order."""
         if not len(self):
-            self._layout = _Layout(steps)
-        return super().extend(list(self._layout.rows(steps).split(lengths)))
+            self._layout, self._start_layout = _Layout(steps), starts and _Layout(starts)
+        rows = self._layout.rows(steps).split(lengths)
+        firsts = self._start_layout.rows(starts) if self._start_layout else [None] * len(rows)
+        return super().extend(list(map(_Stored, rows, firsts)))
 
-    def _padded(self, episodes: list[Tensor]) -> TensorDictBase:
-        rows = pad_sequence(episodes, batch_first=True)
+    def _starts(self, stored: list[_Stored]) -> Steps:
+        layout = self._start_layout
+        return layout.steps(torch.stack([x.start for x in stored])) if layout else {}
+
+    def _padded(self, stored: list[_Stored]) -> TensorDictBase:
+        rows = pad_sequence([x.rows for x in stored], batch_first=True)
+        if not on_host(rows.device):  # so that every sample has one shape
+            rows = pad(rows, [0, 0, 0, max(0, self._steps - rows.shape[1])])
         steps = self._layout.steps(rows)
+        for key, first in self._starts(stored).items():
+            steps[key] = first[:, None].expand(-1, rows.shape[1], -1, -1)
         if self._reward_size is not None:
             steps[REWARD] = steps[REWARD] / self._reward_size
         return TensorDict(steps, rows.shape[:2], device=rows.device)
 
     def state_dict(self) -> dict[str, Any]:
-        stored: list[Tensor] = self.storage[: len(self)] if len(self) else []
+        stored: list[_Stored] = self.storage[: len(self)] if len(self) else []
         return {
-            "steps": self._layout.steps(torch.cat(stored)) if stored else {},
-            "lengths": list(map(len, stored)),
+            "steps": self._layout.steps(torch.cat([x.rows for x in stored])) if stored else {},
+            "starts": self._starts(stored) if stored else {},
+            "lengths": [len(x.rows) for x in stored],
             "writer": self.writer.state_dict(),
             "reward_size": self._reward_size,
         }
@@ -117,7 +144,11 @@ class EpisodeBuffer(ReplayBuffer):
         if padded is not None:
             self.extend(padded.to(self._device))
         elif state.get("lengths"):
-            self._add({k: v.to(self._device) for k, v in state["steps"].items()}, state["lengths"])
+            steps, starts = (
+                {key: x.to(self._device) for key, x in state.get(name, {}).items()}
+                for name in ("steps", "starts")
+            )
+            self._add(steps, state["lengths"], starts)
         self.writer.load_state_dict(state["writer"])
         size = state.get("reward_size")
         self._reward_size = None if size is None else size.to(self._device)

@@ -28,7 +28,7 @@ class Calibration:
         """Call after learning from `episodes`, and before the next collection."""
         if not self._keys:
             return
-        recent = episodes.select(*self._keys)
+        recent = episodes.select(*self._keys, strict=False)
         if self._window is not None:
             older = self._window.to(episodes.device)
             recent = torch.cat([padded(recent, older.shape[1]), padded(older, recent.shape[1])])

@@ -5,7 +5,6 @@ from torch import Tensor, nn
 from torchrl.modules import QMixer
 
 from commrl.components.layers import AgentLinear
-from commrl.components.products import affine
 from commrl.core import keys
 from commrl.envs import TaskEnv
 from commrl.pipelines.config import Config
@@ -35,11 +34,11 @@ class ScaledQMixer(QMixer):
         weight, bias = (
             torch.cat([getattr(x, name) for x in layers]) for name in ("weight", "bias")
         )
-        made = affine(state / self.state_bound, weight.T, bias)
+        made = nn.functional.linear(state / self.state_bound, weight, bias)
         first, bias, last, own = made.split([layer.out_features for layer in layers], -1)
         weighed = first.abs().unflatten(-1, (self.n_agents, -1)) * chosen_action_value
         hidden = nn.functional.elu(weighed.sum(-2) + bias)
-        return (hidden * last.abs()).sum(-1, keepdim=True) + _linear(self.V[2], own.relu())
+        return (hidden * last.abs()).sum(-1, keepdim=True) + self.V[2](own.relu())
 
 
 class CentralCritic(nn.Module):
@@ -56,7 +55,7 @@ class CentralCritic(nn.Module):
 
     def forward(self, hidden: Tensor, state: Tensor) -> Tensor:
         """hidden [*B, N, width], state [*B, S] -> [*B, N, 1]."""
-        shared = _linear(self.from_state, state / self.state_bound).unsqueeze(-2)
+        shared = self.from_state(state / self.state_bound).unsqueeze(-2)
         return self.out((shared + self.from_memory(hidden)).relu())
 
 
@@ -70,7 +69,3 @@ def critic_for(config: Config, env: TaskEnv) -> CentralCritic | None:
 def _state_bound(env: TaskEnv) -> Tensor:
     size = env.observation_spec[keys.STATE].shape[1:]
     return torch.full(size, float(env.task.state_high), device=env.device)
-
-
-def _linear(layer: nn.Linear, x: Tensor) -> Tensor:
-    return affine(x, layer.weight.T, layer.bias)

@@ -1,130 +1,50 @@
-"""Whole episodes, one per environment."""
+"""Training's batches: a whole episode in each environment, or a window of steps."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.collectors import Collector
-from torchrl.envs.utils import ExplorationType, set_exploration_type
+from torchrl.envs.utils import ExplorationType
 
 from commrl.core import keys
-from commrl.core.errors import TaskError
-from commrl.core.keys import Key
+from commrl.core.internals import tree_map
 from commrl.envs import TaskEnv
-from commrl.pipelines.learning.episodes import trimmed
-from commrl.pipelines.policy.policy import Policy, State
+from commrl.pipelines.config import Config
+from commrl.pipelines.learning.episodes import to_state
+from commrl.pipelines.learning.journal import Journal
+from commrl.pipelines.learning.playing import (
+    Lasting,
+    Player,
+    Position,
+    acting,
+    as_tensordict,
+    lasting_part,
+    play,
+)
+from commrl.pipelines.policy.policy import Policy
+from commrl.pipelines.speed.capture import Captured
+from commrl.pipelines.speed.steadiness import Steadiness
+from commrl.pipelines.speed.watching import attributes
 
-OUTCOMES = (keys.REWARD, keys.AGENT_TERMINATED, keys.TERMINATED)
-CHECK_EVERY = 8  # steps between asking a GPU whether any episode still runs
-REPLAYS = 5  # of a collection that the simulator lost whole
-
-# Called before each step and after the last, with the action that led there.
-Watcher = Callable[[TaskEnv, Tensor | None], None]
-
-
-class Lasting:
-    """The part of a policy's state that outlives episodes, with a row for each environment."""
-
-    def __init__(self) -> None:
-        self.state: State = {}
-
-    def state_dict(self) -> dict[Key, Any]:
-        return dict(self.state)
-
-    def load_state_dict(self, state: State) -> None:
-        self.state = dict(state)
+LONG_EPISODE, AUTOMATIC_WINDOW = 400, 64  # steps
+MOST_CAPTURED_STEPS = 512
 
 
-def play(
-    env: TaskEnv,
-    policy: Policy,
-    explore: bool,
-    max_steps: int | None = None,
-    lasting: Lasting | None = None,
-    watch: Watcher | None = None,
-    training: bool = False,
-) -> TensorDictBase:
-    """Reset every environment and run each to its end, or for `max_steps`; finished ones idle.
-
-    The result is [B, T + 1], where T is the longest episode and `valid` marks the real steps.
-    The step after an episode's last holds its final observation, with the policy's draws for it,
-    so nothing is stored twice under "next". Episodes that the simulator lost are left out.
-    In `training` the policy may run compiled, and what it does in an idle step means nothing.
-    """
-    lost = 0
-    for _ in range(REPLAYS):
-        episodes = _play(env, policy, explore, max_steps, lasting or Lasting(), watch, training)
-        if not env.task.drops:
-            return episodes
-        kept = ~episodes.pop(keys.DROPPED)[:, -1, 0]
-        lost += int((~kept).sum())
-        if kept.any():
-            episodes = trimmed(episodes[kept])
-            share = torch.full(episodes[keys.VALID].shape, lost / len(episodes), device=env.device)
-            return episodes.set((keys.STATS, keys.DROPPED), share)
-    raise TaskError(f"the simulator lost its connection in each of {lost} episodes in a row")
-
-
-def _play(
-    env: TaskEnv,
-    policy: Policy,
-    explore: bool,
-    max_steps: int | None,
-    lasting: Lasting,
-    watch: Watcher | None,
-    training: bool,
-) -> TensorDictBase:
-    mode = ExplorationType.RANDOM if explore else ExplorationType.DETERMINISTIC
-    leaves = env.observation_spec.keys(True, True)
-    whole = [keys.OBSERVATION if key[:2] == keys.OBSERVATION else key for key in leaves]
-    seen = [key for key in dict.fromkeys(whole) if key not in OUTCOMES]
-    steps: list[dict[Key, Any]] = []
-    acts: list[dict[Key, Any]] = []
-    state = {key: rows[: env.batch_size[0]].to(env.device) for key, rows in lasting.state.items()}
-    with torch.inference_mode(), set_exploration_type(mode):
-        now = env.reset()
-        needed = running = torch.ones_like(now[keys.DONE])
-        while True:
-            if watch is not None:
-                watch(env, acts[-1][keys.ACTION] if acts else None)
-            before = state
-            chosen, state = policy.act(now, state, needed if training else None)
-            for key in policy.graph.lasting:  # idle steps must leave no trace
-                state[key] = state[key].where(running.unsqueeze(-1), before.get(key, 0))
-            acts.append(chosen)
-            steps.append({key: now.get(key) for key in seen} | {keys.VALID: running})
-            count = int(running.sum()) if running.is_cpu or len(steps) % CHECK_EVERY == 0 else None
-            if count == 0:
-                break
-            mask = None if count == len(running) else running.squeeze(-1)
-            now = _stepped(env, now, chosen[keys.ACTION], mask)
-            steps[-1] |= {keys.after(key): now.get(key) for key in OUTCOMES}
-            needed, running = running, running & ~now[keys.DONE] & (len(steps) != max_steps)
-        steps[-1] |= {keys.after(key): torch.zeros_like(now[key]) for key in OUTCOMES}
-    lasting.state = {key: state[key] for key in sorted(policy.graph.lasting)}
-    episodes = _stacked(steps) | policy.record(_stacked(acts))
-    for name, figure in env.task.figures().items():
-        episodes[keys.FIGURES, name] = figure.view(-1, 1, 1).expand(-1, len(steps), 1)
-    stacked = TensorDict(episodes, [len(running), len(steps)], device=env.device)
-    return stacked if running.is_cpu else trimmed(stacked)
-
-
-def _stepped(env: Any, now: Any, action: Tensor, mask: Tensor | None) -> Any:
-    if isinstance(env, TaskEnv):  # and not one under TorchRL's transforms
-        return env.advance_flat(action, mask)
-    if mask is not None:
-        now.set("_step", mask)
-    return env.step(now.set(keys.ACTION, action))["next"]
-
-
-def _stacked(steps: list[dict[Key, Any]]) -> dict[Key, Any]:
-    return {key: torch.stack([step[key] for step in steps], 1) for key in steps[0]}
+def window_for(config: Config, env: TaskEnv) -> int | None:
+    """The steps in a collection, or None for whole episodes."""
+    if config.train.window != "auto":
+        return config.train.window
+    steps = env.task.steps_kept(config.train.max_steps) - 1
+    return AUTOMATIC_WINDOW if steps > LONG_EPISODE else None
 
 
 class EpisodeCollector(Collector):
-    """A TorchRL collector whose batches are those of `play`, with exploration on."""
+    """A TorchRL collector of batches [B, T + 1], with exploration on.
+
+    If the env has a `window`, T is that, and episodes run on from one batch to the next.
+    """
 
     def __init__(
         self, env: TaskEnv, policy: Policy, max_steps: int | None = None, **options: Any
@@ -141,10 +61,107 @@ class EpisodeCollector(Collector):
             auto_register_policy_transforms=False,
             **options,
         )
+        self.episodes = Running(env)
+        self._steadiness = Steadiness()
+        self._captured = Captured("Collecting", self._on_device, [env.generator])
 
     def rollout(self) -> TensorDictBase:
         if self.pre_collect_hook is not None:
             self.pre_collect_hook()
-        self.policy.check_fusion()
+        env, policy = self.env, self.policy
         explore = self.exploration_type == ExplorationType.RANDOM
-        return play(self.env, self.policy, explore, self.max_steps, self.lasting, training=explore)
+        if policy.fusion or policy.captures or env.window:
+            policy.refresh(now := env.flat())
+        if policy.fusion:
+            policy.fusion.review(policy, now)
+        pure = isinstance(env, TaskEnv) and not env.task.simulated
+        if policy.captures and pure and self._captured.active:
+            self._steadiness.review(policy, now)
+            if self._steps <= MOST_CAPTURED_STEPS and not self._steadiness.unsteady:
+                return self._replayed(explore)
+        if not (env.window and isinstance(env, TaskEnv)):  # TorchRL's transforms reset as a whole
+            return play(env, policy, explore, self.max_steps, self.lasting, training=explore)
+        with acting(explore), torch.inference_mode():
+            batch, at = self._played(self.episodes.position(self.lasting), asks=True)
+        return self._adopted(batch, at)
+
+    @property
+    def _steps(self) -> int:
+        return self.env.window or self.env.task.steps_kept(self.max_steps) - 1
+
+    def _played(self, at: Position, asks: bool) -> tuple[dict[Any, Any], Position]:
+        """A batch from where the last one stopped. Episodes that had ended begin anew."""
+        env, graph, windows = self.env, self.policy.graph, bool(self.env.window)
+        fresh = ~at.running
+        if not asks or fresh.any():
+            env.begin(fresh.squeeze(-1) if windows else None)
+        now = env.flat()
+        now[keys.IS_INIT] = now[keys.IS_INIT] | fresh.unsqueeze(-1)
+        kept = at.running.unsqueeze(-1)
+        at = Position(at.state, at.running | fresh, at.length * at.running, at.earned * kept)
+        options: dict[str, Any] = {"max_steps": self.max_steps, "restarts": windows}
+        player = Player(env, self.policy, at, now, training=True, **options)
+        batch = player.rows(self._steps, tallied=windows, asks=asks)
+        for slot, key in graph.carried.items() if windows else ():
+            if key not in graph.lasting:
+                first = at.state.get(
+                    key, at.earned.new_zeros(*at.earned.shape[:2], graph.widths[slot])
+                )
+                batch[keys.at_start(key)] = first[:, None].expand(-1, self._steps + 1, -1, -1)
+        return batch, player.at
+
+    def _adopted(self, batch: dict[Any, Any], at: Position) -> TensorDictBase:
+        self.lasting.state = lasting_part(self.policy, at.state)
+        if self.env.window:
+            self.episodes.stop_at(at)
+        if self.env.task.drops:
+            # The step that the simulator lost is left out, and its episode is not counted.
+            lost = batch.pop(keys.DROPPED)
+            batch[keys.VALID] = batch[keys.VALID] & ~lost.roll(-1, 1)
+            batch[keys.ENDED] = batch[keys.ENDED] & ~lost
+        return as_tensordict(batch)
+
+    def _replayed(self, explore: bool) -> TensorDictBase:
+        env, at = self.env, self.episodes.position(self.lasting)
+        fixed = [self.policy.graph, self.policy.held, self.max_steps, attributes(env.task)]
+        with acting(explore):
+            batch, at, env.world = self._captured((at, env.world), [*fixed, self.policy.fusion])
+        return self._adopted(batch, at)
+
+    def _on_device(self, inputs: tuple[Position, dict[str, Tensor]]) -> Any:
+        at, self.env.world = inputs
+        batch, at = self._played(at, asks=False)
+        return to_state(as_tensordict(batch)), at, self.env.world
+
+
+class Running:
+    """The episodes that run on between windows. A checkpoint holds them."""
+
+    def __init__(self, env: TaskEnv) -> None:
+        self._env = env
+        self._at: Position | None = None
+        self._journal = Journal(env) if env.window and env.task.simulated else None
+
+    def position(self, lasting: Lasting) -> Position:
+        """At first, and whenever the journal is full, all episodes count as ended."""
+        if self._at is not None and not (self._journal and self._journal.full):
+            return self._at
+        at = Position.first(
+            self._env, {k: x.to(self._env.device) for k, x in lasting.state.items()}
+        )
+        return at._replace(running=~at.running)
+
+    def stop_at(self, at: Position) -> None:
+        self._at = at
+        if self._journal:
+            self._journal.commit()
+
+    def state_dict(self) -> dict[str, Any]:
+        journal = self._journal.state_dict() if self._journal else None
+        return {"position": self._at and self._at._asdict(), "journal": journal}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        stored = state["position"]
+        self._at = stored and Position(**tree_map(lambda x: x.to(self._env.device), stored))
+        if self._journal and not self._journal.replay(state["journal"]):
+            self._at = None

@@ -1,23 +1,31 @@
 """What all losses share."""
 
+import copy
+from typing import Any
+
+import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl.objectives import LossModule
 
-from commrl.core import keys
+from commrl.components import Loss, masked_mean
+from commrl.core import choices, keys
+from commrl.core.errors import InputError
 from commrl.core.keys import Key
 from commrl.pipelines.config.sections import Train
-from commrl.pipelines.learning import guesses
-from commrl.pipelines.learning.returns import masked_mean
-from commrl.pipelines.policy.fusion import OnSteps
-from commrl.pipelines.policy.packing import Unrolled
+from commrl.pipelines.policy.packing import Packing, Unrolled
 from commrl.pipelines.policy.policy import Policy, acting_mask
+from commrl.pipelines.speed.on_steps import OnSteps
 
 
 class EpisodeLoss(LossModule):
-    """A loss on collected episodes [B, T + 1]. The sum of its `loss_*` outputs is minimised."""
+    """A loss on collected batches [B, T + 1]. The sum of its `loss_*` outputs is minimised.
+
+    Those of the policy's own `Loss` parts are among them.
+    """
 
     needs: tuple[Key, ...]  # from the policy
+    lagged_needs: tuple[Key, ...] = ()  # and from `target_policy`, an older copy
 
     def __init__(self, policy: Policy, train: Train) -> None:
         super().__init__()
@@ -26,22 +34,73 @@ class EpisodeLoss(LossModule):
                 key, type(self).__name__, "; the head follows --learner, so name this loss's"
             )
         self.policy, self.returns, self.on_steps = policy, train, OnSteps(policy)
+        if self._wanted(lagged=True):
+            self.target_policy = copy.deepcopy(policy).requires_grad_(False)
+
+    def set_progress(self, progress: float) -> None:
+        """If the learner keeps no older copy itself, a `Loss` gets that of each collection."""
+        if self._wanted(lagged=True) and not self.lagged_needs:
+            self.target_policy.load_state_dict(self.policy.state_dict())
 
     def forward(self, episodes: TensorDictBase) -> TensorDictBase:
-        wanted = [*self.needs, keys.AUX_LOSS, keys.STATE_GUESS, keys.OBSERVATION_GUESS]
-        packing = self.policy.packing(episodes)
-        outputs = self.policy.unroll_packed(packing, wanted, self.returns.cut_gradients)
+        packing, cut = self.policy.packing(episodes), self.returns.cut_gradients
+        outputs = self.policy.unroll_packed(packing, self._wanted(lagged=False), cut)
+        if self._wanted(lagged=True):
+            outputs.lagged = self.lagged(packing)
         terms = self.terms(episodes, outputs)
         if keys.AUX_LOSS in outputs:
             terms["loss_aux"] = masked_mean(outputs[keys.AUX_LOSS], acting_mask(episodes))
-        if keys.STATE_GUESS in outputs:
-            error = guesses.state_error(outputs[keys.STATE_GUESS], episodes)
-            terms["loss_state"] = self.returns.guess_state * error
-        if keys.OBSERVATION_GUESS in outputs:
-            error = guesses.observation_error(outputs[keys.OBSERVATION_GUESS], episodes)
-            terms["loss_observations"] = self.returns.guess_observations * error
+        for part in self.policy.graph.losses:
+            for name, figure in self._figures(part, outputs).items():
+                if terms.setdefault(name, figure) is not figure:
+                    raise InputError(f"{type(part).__name__} gives {name}, whose name is taken")
         return TensorDict(terms)
 
     def terms(self, episodes: TensorDictBase, outputs: Unrolled) -> dict[str, Tensor]:
         """The learner's own losses and diagnostics, from the unrolled `needs`."""
         raise NotImplementedError
+
+    @torch.no_grad()
+    def lagged(self, packing: Packing) -> Unrolled:
+        return self.target_policy.unroll_packed(packing, self._wanted(lagged=True))
+
+    def _wanted(self, lagged: bool) -> list[Key]:
+        read = [keys.path(key) for part in self.policy.graph.losses for key in part.reads]
+        own = [key[lagged:] for key in read if (key[0] == keys.LAGGED) == lagged]
+        wanted = [*self.lagged_needs] if lagged else [*self.needs, keys.AUX_LOSS]
+        return list(
+            dict.fromkeys(wanted + [self.policy.head if k == keys.GREEDY else k for k in own])
+        )
+
+    def _figures(self, part: Loss, outputs: Unrolled) -> dict[str, Tensor]:
+        episodes, name = outputs.packing.episodes, type(part).__name__
+        inputs = [self._read(key, outputs) for key in part.reads]
+        for key in (key for key, value in zip(part.reads, inputs, strict=True) if value is None):
+            raise InputError(f"{name} reads {keys.name(key)}, which neither policy nor task writes")
+        if not isinstance(figures := part.compute(*inputs), dict):
+            raise InputError(f"{name} must return named figures, as in {{'loss_mine': error}}")
+        acted, means = acting_mask(episodes), {}
+        for label, value in figures.items():
+            if value.ndim and (value.ndim < 3 or value.shape[:3] != acted.shape[:3]):
+                raise InputError(
+                    f"{name} gave {label} as {list(value.shape)}; it must be one number, or "
+                    f"start with {list(acted.shape[:3])}"
+                )
+            mean = masked_mean(value.reshape(*acted.shape[:3], -1), acted) if value.ndim else value
+            means[label] = mean.float() if label.startswith("loss") else mean.float().detach()
+        return means
+
+    def _read(self, key: Key, outputs: Unrolled) -> Any:
+        episodes = outputs.packing.episodes
+        if keys.path(key)[0] == keys.LAGGED and outputs.lagged is not None:
+            return self._read(keys.path(key)[1:], outputs.lagged)
+        if key == keys.ACTING:
+            return acting_mask(episodes)
+        if key in (keys.TAKEN, keys.GREEDY):
+            action, legal = episodes[keys.ACTION], episodes[keys.ACTION_MASK]
+            if key == keys.GREEDY:
+                scores = outputs[self.policy.head].detach()
+                parts = choices.parts_of(action, legal)
+                action = scores if action.is_floating_point() else choices.best(scores, parts)
+            return action if action.is_floating_point() else choices.one_hot(action, legal)
+        return outputs[key] if key in outputs else episodes.get(key, None)

@@ -7,7 +7,9 @@ from tensordict import TensorDict, TensorDictBase, pad
 from torch import Tensor
 
 from commrl.core import keys
+from commrl.core.devices import on_host
 from commrl.core.keys import Key
+from commrl.pipelines.policy.packing import is_window
 
 
 def padded(episodes: TensorDictBase, steps: int) -> TensorDictBase:
@@ -17,7 +19,9 @@ def padded(episodes: TensorDictBase, steps: int) -> TensorDictBase:
 
 
 def trimmed(episodes: TensorDictBase) -> TensorDictBase:
-    """Cut the padding after the longest episode's final observation."""
+    """Cut the padding after the longest episode's final observation. A window has none."""
+    if is_window(episodes):
+        return episodes
     return episodes[:, : int(episodes[keys.VALID].any(0).sum()) + 1]
 
 
@@ -31,5 +35,7 @@ def from_state(state: dict[Key, Tensor]) -> TensorDictBase | None:
 
 def minibatches(episodes: TensorDictBase, count: int) -> Iterator[TensorDictBase]:
     """Deal the episodes, shuffled, into at most `count` batches."""
+    device = episodes[keys.VALID].device
     for rows in torch.randperm(len(episodes)).tensor_split(min(count, len(episodes))):
-        yield trimmed(episodes[rows.to(episodes.device)])
+        batch = episodes[rows.to(device)]
+        yield trimmed(batch) if on_host(device) else batch

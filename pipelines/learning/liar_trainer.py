@@ -8,6 +8,7 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torch.optim import Adam
 
+from commrl.components import masked_mean
 from commrl.components.heads import ILLEGAL
 from commrl.components.liars import LearnedLiar, is_liar
 from commrl.components.trust import EVIDENCE, SCORED, Judge
@@ -19,7 +20,7 @@ from commrl.pipelines.config import Config
 from commrl.pipelines.config.sections import PolicyGradient
 from commrl.pipelines.learning.advantage import advantages
 from commrl.pipelines.learning.central import CentralCritic
-from commrl.pipelines.learning.returns import masked_mean, standardised
+from commrl.pipelines.learning.returns import standardised
 from commrl.pipelines.policy.policy import Policy, acting_mask
 
 CRITIC_LR = 1e-2

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from commrl.components.products import has_bfloat16
+from commrl.core.products import has_bfloat16
 
 MOMENTUM = 0.9
 WIDE = 128  # from this many rows and columns, bfloat16 is the faster where it is native
@@ -54,4 +54,4 @@ class Muon(Optimizer):
             ahead = weights.grad.lerp(momentum, MOMENTUM)  # Nesterov's
             update = orthogonalised(ahead.reshape(-1, *shape)).reshape(weights.shape)
             weights.mul_(1 - group["lr"] * group["weight_decay"])
-            weights.sub_(update, alpha=0.2 * max(shape) ** 0.5 * group["lr"])
+            weights.sub_(update.to(weights.dtype).mul_(0.2 * max(shape) ** 0.5 * group["lr"]))

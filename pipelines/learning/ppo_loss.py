@@ -5,6 +5,7 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from commrl.components import masked_mean
 from commrl.core import keys
 from commrl.pipelines.config.sections import PolicyGradient, Train
 from commrl.pipelines.learning.advantage import advantages
@@ -53,3 +54,13 @@ class MAPPOLoss(ReinforceLoss):
         clipped = ratio.clamp(1 - self.clip, 1 + self.clip)
         objective = torch.minimum(ratio * advantage, clipped * advantage)
         return objective[:, :-1], episodes[VALUE_TARGET][:, :-1]
+
+    def terms(self, episodes: TensorDictBase, outputs: Unrolled) -> dict[str, Tensor]:
+        packing = outputs.packing
+        acted = packing[keys.ALIVE] & packing[keys.VALID].unsqueeze(-1)
+        log_ratio = outputs.packed[keys.LOG_PROB].detach() - packing[OLD_LOG_PROB]
+        change = log_ratio.clamp(max=MAX_LOG_RATIO).expm1()
+        return super().terms(episodes, outputs) | {
+            "kl": masked_mean(change - log_ratio, acted),  # from the old policy; never negative
+            "clip_fraction": masked_mean((change.abs() > self.clip).float(), acted),
+        }

@@ -1,4 +1,4 @@
-"""QMIX and VDN.
+"""QMIX, VDN and independent Q-learning.
 
 TorchRL's `QMixerLoss` has no double Q, ignores padding, and runs the target network without the
 episode's first observation.
@@ -10,32 +10,33 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
+from commrl.components import masked_mean
 from commrl.core import choices, keys
 from commrl.pipelines.config.sections import Q, Train
 from commrl.pipelines.learning.episode_loss import EpisodeLoss
 from commrl.pipelines.learning.returns import (
     continuation,
     lambda_returns,
-    masked_mean,
     members,
+    own_steps,
     rewards,
     team_means,
 )
 from commrl.pipelines.policy import Policy
-from commrl.pipelines.policy.packing import Packing, Unrolled
+from commrl.pipelines.policy.packing import Packing, Unrolled, observing
+from commrl.pipelines.policy.policy import acting_mask
 from commrl.pipelines.policy.teams import for_each_team, team_copies
 
 
 class EpisodeQLoss(EpisodeLoss):
     """The squared TD(λ) error of each team's value. `mixer` is one of TorchRL's mixers."""
 
-    needs = (keys.ACTION_VALUE,)
+    needs = lagged_needs = (keys.ACTION_VALUE,)
     updates: Tensor
 
     def __init__(self, policy: Policy, mixer: nn.Module, train: Train, q: Q) -> None:
         super().__init__(policy, train)
         self.mixer, self.q = for_each_team(mixer, policy.teams), q
-        self.target_policy = copy.deepcopy(policy).requires_grad_(False)
         self.target_mixer = copy.deepcopy(self.mixer).requires_grad_(False)
         self.register_buffer("updates", torch.tensor(0))
 
@@ -50,30 +51,39 @@ class EpisodeQLoss(EpisodeLoss):
         action_value, packing = outputs.packed[keys.ACTION_VALUE], outputs.packing
         taken = choices.taken(action_value, packing[keys.ACTION])
         value = self._mix(self.mixer, taken, packing)[:, :-1]
-        error = value - self.targets(packing, action_value)
-        valid = episodes[keys.VALID][:, :-1].expand_as(error)
+        error = value - self.targets(packing, action_value, outputs.lagged)
+        valid = self.counted(episodes)[:, :-1]
         return {
             "loss_td": masked_mean(error.square(), valid),
             "team_value": masked_mean(value.detach(), valid),
         }
 
     @torch.no_grad()
-    def targets(self, packing: Packing, action_value: Tensor) -> Tensor:
+    def targets(
+        self, packing: Packing, action_value: Tensor, lagged: Unrolled | None = None
+    ) -> Tensor:
         """[B, T, teams]. The heads give illegal actions the lowest value, so none is picked."""
-        settings, episodes = self.returns, packing.episodes
-        lagged = self.target_policy.unroll_packed(packing, self.needs).packed[keys.ACTION_VALUE]
-        parts = choices.parts_of(packing[keys.ACTION], lagged)
-        best = choices.best(action_value if self.q.double else lagged, parts)
-        next_value = self._mix(self.target_mixer, choices.taken(lagged, best), packing)[:, 1:]
-        has_value, goes_on = continuation(episodes, settings.bootstrap)
-        slots = members(episodes, self.policy.teams)
-        reward = team_means(rewards(episodes, settings.task_weight), slots).squeeze(-1)
+        older = (lagged or self.lagged(packing)).packed[keys.ACTION_VALUE]
+        parts = choices.parts_of(packing[keys.ACTION], older)
+        best = choices.best(action_value if self.q.double else older, parts)
+        next_value = self._mix(self.target_mixer, choices.taken(older, best), packing)[:, 1:]
+        reward, has_value, goes_on = self.steps(packing.episodes)
         return lambda_returns(
-            settings.reward_scale * reward,
+            self.returns.reward_scale * reward,
             next_value,
-            settings.gamma * has_value,
-            settings.td_lambda * goes_on,
+            self.returns.gamma * has_value,
+            self.returns.td_lambda * goes_on,
         )
+
+    def counted(self, episodes: TensorDictBase) -> Tensor:
+        """Where an error counts."""
+        return episodes[keys.VALID]
+
+    def steps(self, episodes: TensorDictBase) -> tuple[Tensor, Tensor, Tensor]:
+        """Each step's reward, whether any value follows it, and whether a real step does."""
+        slots = members(episodes, self.policy.teams)
+        reward = team_means(rewards(episodes, self.returns.task_weight), slots).squeeze(-1)
+        return reward, *continuation(episodes, self.returns.bootstrap)
 
     def _mix(self, mixer: nn.Module, values: Tensor, packing: Packing) -> Tensor:
         """From the agents' packed values to the teams', padded."""
@@ -83,3 +93,21 @@ class EpisodeQLoss(EpisodeLoss):
             state = [packing[keys.STATE]] if net.needs_state else []
             mixed.append(self.on_steps(net, own, *state))
         return packing.pad(torch.cat(mixed, -1))
+
+
+class IndependentQLoss(EpisodeQLoss):
+    """The same error for each living agent's own value, on its own reward."""
+
+    def __init__(self, policy: Policy, train: Train, q: Q) -> None:
+        super().__init__(policy, nn.Identity(), train, q)
+
+    def counted(self, episodes: TensorDictBase) -> Tensor:
+        return acting_mask(episodes).squeeze(-1)
+
+    def steps(self, episodes: TensorDictBase) -> tuple[Tensor, Tensor, Tensor]:
+        reward, has_value, _ = own_steps(episodes, self.returns.task_weight, self.returns.bootstrap)
+        return reward.squeeze(-1), has_value.squeeze(-1), self.counted(episodes)[:, 1:]
+
+    def _mix(self, mixer: nn.Module, values: Tensor, packing: Packing) -> Tensor:
+        observes = packing.pack(observing(packing.episodes))
+        return packing.pad(values.where(observes, 0).squeeze(-1))

@@ -1,14 +1,16 @@
 """REINFORCE with a baseline. TorchRL's own loss cannot train an action and a gate together."""
 
+import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
+from commrl.components import masked_mean
 from commrl.core import keys
 from commrl.core.keys import Key
 from commrl.pipelines.config.sections import PolicyGradient, Train
 from commrl.pipelines.learning.advantage import advantages
 from commrl.pipelines.learning.episode_loss import EpisodeLoss
-from commrl.pipelines.learning.returns import masked_mean
+from commrl.pipelines.learning.returns import variance
 from commrl.pipelines.policy.packing import Unrolled
 from commrl.pipelines.policy.policy import Policy, acting_mask
 from commrl.pipelines.policy.teams import for_each_team, merged, team_copies
@@ -21,6 +23,7 @@ class ReinforceLoss(EpisodeLoss):
     """
 
     needs: tuple[Key, ...] = (keys.LOG_PROB, keys.ENTROPY, keys.VALUE)
+    entropy_weight: Tensor  # so that a CUDA graph sees it change
 
     def __init__(
         self, policy: Policy, train: Train, pg: PolicyGradient, critic: nn.Module | None = None
@@ -29,12 +32,15 @@ class ReinforceLoss(EpisodeLoss):
             self.needs = (*self.needs, policy.graph.critics_memory)
         super().__init__(policy, train)
         self._first_weight = pg.gaussian_entropy if policy.head == keys.ACTION_MEAN else pg.entropy
-        self.pg, self.entropy_weight = pg, self._first_weight
+        first = torch.tensor(self._first_weight, device=next(policy.parameters()).device)
+        self.register_buffer("entropy_weight", first, persistent=False)
+        self.pg = pg
         self.critic = None if critic is None else for_each_team(critic, policy.teams)
 
     def set_progress(self, progress: float) -> None:
+        super().set_progress(progress)
         fallen = progress * (1 - self.pg.final_entropy_share)
-        self.entropy_weight = self._first_weight * (1 - fallen)
+        self.entropy_weight.fill_(self._first_weight * (1 - fallen))
 
     def value(self, outputs: Unrolled) -> Tensor:
         """[B, T + 1, N, 1]."""
@@ -57,10 +63,14 @@ class ReinforceLoss(EpisodeLoss):
         value, acted = self.value(outputs), acting_mask(episodes)[:, :-1]
         objective, target = self.objective(episodes, outputs[keys.LOG_PROB], value)
         error = masked_mean((value[:, :-1] - target).square(), acted)
+        unexplained = variance(value[:, :-1].detach() - target, acted)
         entropy = masked_mean(outputs[keys.ENTROPY][:, :-1], acted)
         return {
             "loss_policy": -masked_mean(objective, acted),
             "loss_value": self.pg.value_weight * error,
             "loss_entropy": -self.entropy_weight * entropy,
             "entropy": entropy.detach(),
+            "explained_variance": (1 - unexplained / variance(target, acted).clamp(min=1e-8)).clamp(
+                min=-1
+            ),
         }

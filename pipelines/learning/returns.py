@@ -4,6 +4,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from commrl.components import masked_mean
 from commrl.core import keys
 
 
@@ -25,10 +26,16 @@ def lambda_returns(reward: Tensor, next_value: Tensor, discount: Tensor, trace: 
 def continuation(episodes: TensorDictBase, bootstrap: bool) -> tuple[Tensor, Tensor]:
     """For each of the T steps: whether any value follows it, and whether a real step does.
 
-    Both are [B, T, 1]. They differ at a time limit, if `bootstrap`.
+    Both are [B, T, 1]. They differ at a time limit, if `bootstrap`, and where a window stops.
     """
-    goes_on = episodes[keys.VALID][:, 1:]
-    return (~episodes[keys.after(keys.TERMINATED)][:, :-1] if bootstrap else goes_on), goes_on
+    goes_on, open_ended = (
+        episodes[keys.VALID][:, 1:],
+        ~episodes[keys.after(keys.TERMINATED)][:, :-1],
+    )
+    if bootstrap:
+        return open_ended, goes_on
+    ended = episodes.get(keys.ENDED, None)
+    return (goes_on if ended is None else ~ended[:, 1:]), goes_on
 
 
 def rewards(episodes: TensorDictBase, task_weight: float = 1.0) -> Tensor:
@@ -39,15 +46,27 @@ def rewards(episodes: TensorDictBase, task_weight: float = 1.0) -> Tensor:
     return reward[:, :-1]
 
 
-def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
-    """The mean where `mask`, of the same shape, is True; 0 if it never is."""
-    return values.where(mask, 0).sum() / mask.sum().clamp(min=1)
+def own_steps(
+    episodes: TensorDictBase, task_weight: float, bootstrap: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """For each agent's own return, each [B, T, N, 1]: its reward, whether any value follows the
+    step, and whether its own time limit stops it there."""
+    has_value = continuation(episodes, bootstrap)[0].unsqueeze(-1)
+    # When a slot is refilled, that step's task reward belongs to the newcomer.
+    newcomers = episodes[keys.after(keys.REWARD)][:, :-1] * episodes[keys.IS_INIT][:, 1:]
+    reward = rewards(episodes, task_weight) - task_weight * newcomers
+    has_value = has_value & ~episodes[keys.after(keys.AGENT_TERMINATED)][:, :-1]
+    stopped = episodes.get(keys.AGENT_TRUNCATED, torch.zeros_like(episodes[keys.ALIVE]))[:, 1:]
+    return reward, has_value & (~stopped | bootstrap), stopped
 
 
 def standardised(values: Tensor, mask: Tensor) -> Tensor:
     """With mean 0 and deviation 1 where `mask` is True."""
-    centred = values - masked_mean(values, mask)
-    return centred / (masked_mean(centred.square(), mask).sqrt() + 1e-8)
+    return (values - masked_mean(values, mask)) / (variance(values, mask).sqrt() + 1e-8)
+
+
+def variance(values: Tensor, mask: Tensor) -> Tensor:
+    return masked_mean((values - masked_mean(values, mask)).square(), mask)
 
 
 def members(episodes: TensorDictBase, teams: int) -> Tensor:

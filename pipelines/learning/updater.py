@@ -5,15 +5,21 @@ from typing import Any
 
 import torch
 from tensordict import TensorDictBase
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Adam, AdamW, Optimizer, RMSprop
 
 from commrl.components import Part
+from commrl.core.devices import on_host
 from commrl.core.errors import DivergedError, say_once
 from commrl.pipelines.config.sections import Optim
+from commrl.pipelines.learning.episodes import from_state, to_state
 from commrl.pipelines.learning.muon import Muon, is_matrix
 from commrl.pipelines.policy.graph import is_ours
+from commrl.pipelines.policy.policy import FIRST_ROW
 from commrl.pipelines.policy.teams import TeamCopies
+from commrl.pipelines.speed.capture import Captured
+from commrl.pipelines.speed.steadiness import Steadiness
+from commrl.pipelines.speed.watching import attributes
 
 
 class Updater:
@@ -24,7 +30,7 @@ class Updater:
     """
 
     def __init__(self, loss: nn.Module, settings: Optim) -> None:
-        self.settings = settings
+        self.settings, self._loss = settings, loss
         parts = (module for module in loss.modules() if isinstance(module, Part))
         self._unproven = [part for part in parts if _trainable(part) and not is_ours(part)]
         apart = [
@@ -51,18 +57,55 @@ class Updater:
             *self._scheduled,
             *(AdamW(parameters, fused=True, **options) for parameters, options in apart),
         ]
+        self._steadiness, self._captured = Steadiness(), Captured("Updating", self._on_device)
+        self._keep_on_device()
+
+    def _keep_on_device(self) -> None:
+        """A CUDA graph sees a rate or a count of steps change only if that is a tensor there."""
+        for optimizer in self.optimizers:
+            for group in optimizer.param_groups:
+                device = group["params"][0].device
+                away, rate = not on_host(device), float(group["lr"])
+                group["lr"] = torch.tensor(rate, device=device) if away else rate
+                if "capturable" in group:
+                    group["capturable"] = away
+                for state in filter(None, map(optimizer.state.get, group["params"])):
+                    if "step" in state:
+                        state["step"] = state["step"].to(device)
 
     def set_progress(self, progress: float) -> None:
         """Lower the learner's rate over the second half of the schedule."""
         fallen = max(0.0, 2 * progress - 1) * (1 - self.settings.final_lr_share)
-        for optimizer in self._scheduled:
-            optimizer.param_groups[0]["lr"] = self.settings.lr * (1 - fallen)
+        for group in (optimizer.param_groups[0] for optimizer in self._scheduled):
+            rate = self.settings.lr * (1 - fallen)
+            group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate
+
+    def update(self, batch: TensorDictBase) -> dict[str, float]:
+        """`step(loss(batch))`. On a GPU, all of that is one CUDA graph."""
+        policy: Any = getattr(self._loss, "policy", None)
+        if policy is not None and policy.captures and self._captured.active:
+            policy.refresh(batch, FIRST_ROW)
+            self._steadiness.review(policy, batch, FIRST_ROW)
+            if not self._steadiness.unsteady:
+                fixed = [policy.graph, policy.fusion, attributes(self._loss)]
+                return _finite(self._captured(to_state(batch), fixed))
+        return self.step(self._loss(batch))
 
     def step(self, losses: TensorDictBase) -> dict[str, float]:
         """Minimise the sum of the `loss_*` entries; return all entries and the gradient's norm.
 
         If any is not finite, raise before a weight changes.
         """
+        figures = _finite(self._gradients(losses))
+        self._descend()
+        return figures
+
+    def _on_device(self, batch: dict[Any, Tensor]) -> dict[str, Tensor]:
+        figures = self._gradients(self._loss(from_state(batch)))
+        self._descend()
+        return figures
+
+    def _gradients(self, losses: TensorDictBase) -> dict[str, Tensor]:
         terms = dict(losses.items())
         torch.stack([v for name, v in terms.items() if name.startswith("loss")]).sum().backward()
         while self._unproven:
@@ -75,14 +118,12 @@ class Updater:
             terms[f"grad_norm_{index}" if index else "grad_norm"] = nn.utils.clip_grad_norm_(
                 group, self.settings.clip, foreach=True
             )
-        figures = dict(zip(terms, torch.stack(list(terms.values())).tolist(), strict=True))
-        for name, figure in figures.items():
-            if not math.isfinite(figure):
-                raise DivergedError(f"training diverged: {name} is {figure}")
+        return {name: value.detach() for name, value in terms.items()}
+
+    def _descend(self) -> None:
         for optimizer in self.optimizers:
             optimizer.step()
             optimizer.zero_grad()
-        return figures
 
     def state_dict(self) -> dict[str, Any]:
         return {"optimizers": [optimizer.state_dict() for optimizer in self.optimizers]}
@@ -95,6 +136,7 @@ class Updater:
             stored = self._from_format_1(stored)
         for optimizer, saved in zip(self.optimizers, stored, strict=True):
             optimizer.load_state_dict(saved)
+        self._keep_on_device()
 
     def _from_format_1(self, stored: list[Any]) -> list[Any]:
         """torch's Muon had the 2-D weights then, and Adam the rest. Their momenta are alike."""
@@ -114,6 +156,14 @@ class Updater:
                 if isinstance(optimizer, Muon) or "exp_avg" in state:
                     saved["state"][index] = state
         return moved + stored[len(held) :]
+
+
+def _finite(terms: dict[str, Tensor]) -> dict[str, float]:
+    figures = dict(zip(terms, torch.stack(list(terms.values())).tolist(), strict=True))
+    for name, figure in figures.items():
+        if not math.isfinite(figure):
+            raise DivergedError(f"training diverged: {name} is {figure}")
+    return figures
 
 
 def _optimizers(

@@ -33,15 +33,14 @@ class Tapped:
     """
 
     def __init__(self, policy: Policy, judged: Tensor) -> None:
-        self.policy, self.graph, self.judged = policy, policy.graph, judged
+        self.policy, self.judged = policy, judged
         self.change: Change | None = None
         self.guests: Tensor | None = None  # [B, N], True for the partner's agents
         self.before_step: Callable[[Any, State], None] | None = None
         self.running = torch.ones(0, dtype=torch.bool)
         self._facts: list[dict[str, Tensor]] = []
-        self._inside = [
-            n for n in policy.acting if not policy.channel_parts.isdisjoint(n.module.modules())
-        ]
+        channel = policy.modules_of("channel")
+        self._inside = [n for n in policy.acting if not channel.isdisjoint(n.module.modules())]
         delivered = {
             s for node in self._inside for s in node.writes if keys.path(s)[0] == "channel"
         }
@@ -53,6 +52,9 @@ class Tapped:
         self._partners: dict[Node, Node] = {}
         for node in self._outside:
             node.function = self._wrapped(node)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.policy, name)
 
     def host(self, partner: Policy) -> None:
         """Let `guests` use the weights of `partner`. The link and its code stay this run's."""

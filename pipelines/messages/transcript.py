@@ -22,7 +22,7 @@ Transcript = dict[str, Tensor]
 def on_air(policy: Policy) -> list[Sequence[Key]]:
     """For each round, the slots of the gate and of what went through it, after any coding."""
     metered = [node.reads for node in policy.graph.nodes if isinstance(node.module, Meter)]
-    if metered or not policy.channel_parts:
+    if metered or not policy.modules_of("channel"):
         return list(metered)
     # A recipe's own channel may count its bits in some other way.
     carried = [(keys.AGENTS, key[-1]) for key in policy.graph.written if key == keys.received(key)]

@@ -39,7 +39,6 @@ def senses(config: Config, env: TaskEnv) -> Module:
     last: Module = first
     if model.embedding:
         last = components.Projection(keys.EMBEDDING, DRIVE, model.embedding, drive, agents)
-    last.layer.keep = False
     # Both cells' second gate decides how much of the old state is kept.
     last.layer.bias.data[..., model.width : 2 * model.width] += model.keep_bias
     return Chain(first, last) if model.embedding else first
@@ -205,4 +204,7 @@ def head(config: Config, env: TaskEnv, inbox: int = 0) -> Module:
         parts.append(components.Head(features, keys.STATE_GUESS, size, agents=agents))
     if config.train.guess_observations:
         parts.append(components.Head(features, keys.OBSERVATION_GUESS, env.obs_size, agents=agents))
+        parts.append(components.ObservationGuess(config.train.guess_observations))
+    if config.train.guess_state:
+        parts.append(components.StateGuess(config.train.guess_state))
     return Chain(*parts)

@@ -7,7 +7,7 @@ value that the key has as the step begins.
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,10 +16,13 @@ from tensordict import TensorDict
 from tensordict.nn import TensorDictModuleBase, TensorDictSequential
 from torch import Tensor, nn
 
+from commrl.components.losses import Loss
 from commrl.components.part import Part, as_tuple
 from commrl.core import keys
 from commrl.core.errors import InputError
+from commrl.core.internals import has_hooks, hooks_of
 from commrl.core.keys import Key
+from commrl.pipelines.policy import draws
 
 # What a policy may read from a task. The global state is not here: it is for training only.
 TASK_KEYS = (
@@ -44,6 +47,7 @@ class Node:
     reads: tuple[Key, ...]
     writes: tuple[Key, ...]
     replayed: bool
+    again: "Node | None" = None  # its form in learning, if that is given the draws of acting
 
 
 def run(nodes: Iterable[Node], values: dict[Key, Any]) -> None:
@@ -54,10 +58,17 @@ def run(nodes: Iterable[Node], values: dict[Key, Any]) -> None:
 
 
 class Graph:
-    """The nodes of one step. Building it checks that every key read has a source."""
+    """The nodes of one step. Building it checks that every key read has a source.
 
-    def __init__(self, modules: Sequence[TensorDictModuleBase]) -> None:
-        chain = list(leaves(modules))
+    What the `drawing` modules draw is stored with each step.
+    """
+
+    def __init__(
+        self, modules: Sequence[TensorDictModuleBase], drawing: Collection[nn.Module] = ()
+    ) -> None:
+        found = list(leaves(modules, with_hooks=True))
+        self.losses = list(dict.fromkeys(m for m in found if isinstance(m, Loss)))
+        chain = [module for module in found if not isinstance(module, Loss)]
         writes = Counter(key for module in chain for key in module.out_keys)
         pools = [key for key in (*keys.SUMMED, *keys.AVERAGED) if writes[key] > 1]
         writes.update(pools)
@@ -87,7 +98,7 @@ class Graph:
             reads = tuple(slot(key, version[key]) for key in module.in_keys)
             version.update(module.out_keys)
             written = tuple(slot(key, version[key]) for key in module.out_keys)
-            if isinstance(module, Part):
+            if is_plain(module):
                 function = module.compute
             else:
                 function = functools.partial(call, module)
@@ -105,6 +116,21 @@ class Graph:
         private = {slot(key, n) for key in widths for n in range(writes[key] + 1)} - learned_from
         self.stored = [slot for slot in drawn if slot not in private]
         self.critics_memory = self._blind_baseline()
+        for index, node in enumerate(self.nodes):
+            if node.module in drawing:
+                self.nodes[index] = self._storing_draws(node)
+
+    def _storing_draws(self, node: Node) -> Node:
+        slot = (keys.DRAWS, "_".join(keys.path(node.writes[0])))
+        self.stored.append(slot)
+        repeated = functools.partial(draws.repeated, node.function)
+        return replace(
+            node,
+            function=functools.partial(draws.recorded, node.function),
+            reads=(self.alive, *node.reads),
+            writes=(*node.writes, slot),
+            again=replace(node, function=repeated, reads=(slot, *node.reads)),
+        )
 
     def _blind_baseline(self) -> Key:
         """Keep this step's trained draws from the baseline, which would cancel their gradient.
@@ -143,7 +169,8 @@ class Graph:
 
     def sources(self, wanted: Iterable[Key], *, replay: bool, across_steps: bool) -> list[Node]:
         """The nodes that `wanted` depends on, in order. With `replay`, stored slots are given."""
-        writer = {s: n for n in self.nodes if not (replay and n.replayed) for s in n.writes}
+        nodes = [n.again or n for n in self.nodes if not n.replayed] if replay else self.nodes
+        writer = {slot: node for node in nodes for slot in node.writes}
         found, seen, pending = set(), set(), list(wanted)
         while pending:
             if (slot := pending.pop()) in seen:
@@ -154,7 +181,7 @@ class Graph:
                 pending += writer[slot].reads
             elif across_steps and slot in self.carried:
                 pending.append(self.carried[slot])
-        return [node for node in self.nodes if node in found]
+        return [node for node in nodes if node in found]
 
 
 class _Pool(Part):
@@ -175,6 +202,24 @@ class _Silence(Part):
         return torch.zeros_like(like)
 
 
+class _Hooks(Part):
+    """Stands before or after the members of a chain, to call the hooks that it would."""
+
+    replayed = False
+
+    def __init__(self, chain: TensorDictSequential, before: bool) -> None:
+        seen = chain.in_keys if before else chain.out_keys
+        super().__init__([keys.ALIVE, *seen], seen)
+        self.chain, self.before = chain, before
+
+    def compute(self, alive: Tensor, *inputs: Any) -> tuple[Any, ...]:
+        step = TensorDict(dict(zip(self.out_keys, inputs, strict=True)), alive.shape[:-2])
+        for hook in hooks_of(self.chain, self.before):
+            changed = hook(self.chain, (step,)) if self.before else hook(self.chain, (step,), step)
+            step = step if changed is None else as_tuple(changed)[0]
+        return tuple(step[key] for key in self.out_keys)
+
+
 def _unheard(slot: Key) -> Key:
     *group, last = keys.path(slot)
     return (*group, f"{last}.unheard")
@@ -185,10 +230,16 @@ def _renamed(node: Node, names: dict[Key, Key]) -> Node:
     return replace(node, reads=reads, writes=writes)
 
 
-def leaves(modules: Iterable[TensorDictModuleBase]) -> Iterator[TensorDictModuleBase]:
+def leaves(
+    modules: Iterable[TensorDictModuleBase], with_hooks: bool = False
+) -> Iterator[TensorDictModuleBase]:
     for module in modules:
         if is_chain(module):
-            yield from leaves(members(module))
+            if with_hooks and hooks_of(module, before=True):
+                yield _Hooks(module, before=True)
+            yield from leaves(members(module), with_hooks)
+            if with_hooks and hooks_of(module, before=False):
+                yield _Hooks(module, before=False)
         elif isinstance(module, TensorDictModuleBase):
             yield module
         else:
@@ -205,10 +256,35 @@ def is_chain(module: Any) -> bool:
     return sequential and type(module).forward is TensorDictSequential.forward
 
 
+def is_plain(module: Any) -> bool:
+    """Whether `compute` is all that calling it would do, so that no tensordict need be made."""
+    own_forward = "forward" in vars(module) or type(module).forward is not Part.forward
+    return isinstance(module, Part) and not (own_forward or has_hooks(module))
+
+
+def layout(modules: Iterable[Any]) -> list[Any]:
+    """All that a graph of these modules depends on. If it changes, the graph is out of date."""
+    found: list[Any] = []
+    for module in modules:
+        found += [module, has_hooks(module), *map(vars(module).get, ("compute", "forward"))]
+        if is_chain(module):
+            found += [len(hooks_of(module, before=True)), *layout(members(module))]
+    return found
+
+
 def is_ours(module: nn.Module) -> bool:
     """Whether it holds no module of a user's."""
     kinds = {type(inner) for inner in module.modules()}
-    return all(kind in _PLAIN or kind.__module__.startswith(OUR_PACKAGES) for kind in kinds)
+    patched = any(
+        "compute" in vars(inner) or "forward" in vars(inner) for inner in module.modules()
+    )
+    return not patched and all(k in _PLAIN or k.__module__.startswith(OUR_PACKAGES) for k in kinds)
+
+
+def name_of(module: nn.Module) -> str:
+    """For a message: a wrapper goes by the name of the part in it."""
+    parts = [inner for inner in module.modules() if isinstance(inner, TensorDictModuleBase)]
+    return type(parts[-1] if hasattr(module, "copies") else module).__name__
 
 
 def is_replayed(module: TensorDictModuleBase) -> bool:
@@ -219,7 +295,7 @@ def is_replayed(module: TensorDictModuleBase) -> bool:
 
 
 def call(module: TensorDictModuleBase, alive: Tensor, *inputs: Any) -> tuple:
-    """Run a module that is not a `Part` on plain tensors."""
+    """Call a module as torch would, from plain tensors to plain tensors."""
     given = dict(zip(module.in_keys, inputs, strict=True))
     result = module(TensorDict(given, alive.shape[:-2]))
     return tuple(result[key] for key in module.out_keys)

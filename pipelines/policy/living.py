@@ -30,7 +30,8 @@ def living_only(graph: Graph, dense: Collection[Node] = ()) -> Graph:
     nodes: list[Node] = []
     present: set[Key] = set()
     for node in graph.nodes:
-        if node.replayed or node in dense or not getattr(node.module, "per_agent", False):
+        alone = getattr(node.module, "per_agent", False)
+        if node.replayed or node.again or node in dense or not alone:
             nodes.append(node)
             continue
         for slot in node.reads:

@@ -1,4 +1,4 @@
-"""Padded episodes [B, T] as one flat axis of steps."""
+"""A batch [B, T] as one flat axis of steps, by time."""
 
 import functools
 from collections.abc import Iterator, Mapping
@@ -8,41 +8,59 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from commrl.components.products import grain
 from commrl.core import keys
+from commrl.core.devices import on_host
 from commrl.core.keys import Key
+from commrl.core.products import grain
 
 
 class Packing:
-    """Each episode's real steps and the one after, by time and then longest first.
+    """Every row of the batch or, for whole episodes on a CPU, all but their padding.
 
-    With `rounded`, some padding and some dead agents are kept too, so that few sizes occur.
+    Episodes then lie longest first. With `rounded`, some padding and some dead agents are kept, so
+    that few sizes occur. Padding that is kept repeats its episode's final observation.
     """
 
     def __init__(self, episodes: TensorDictBase, rounded: bool = False) -> None:
         self.episodes, self.rounded, valid = episodes, rounded, episodes[keys.VALID]
-        count, span = valid.shape[:2]
-        lengths, order = (valid.sum((1, 2)) + 1).sort(descending=True, stable=True)
-        present = torch.arange(span, device=valid.device)[:, None] < lengths
-        self.sizes = [size for size in present.sum(1).tolist() if size]
-        if rounded:
-            self.sizes = [rounded_up(size, count) for size in self.sizes]
+        (count, span), device = valid.shape[:2], valid.device
+        lengths = valid.sum((1, 2)) + 1
+        if is_window(episodes):
+            lengths = torch.full_like(lengths, span)
+        lengths, self._order = lengths.sort(descending=True, stable=True)
+        if on_host(device):
+            sizes = (torch.arange(span)[:, None] < lengths).sum(1).tolist()
+            self.sizes = [rounded_up(size, count) if rounded else size for size in sizes if size]
             present = torch.arange(count) < torch.tensor(self.sizes)[:, None]
-        self._times, ranks = present.nonzero(as_tuple=True)
-        self._real = self._times < lengths[ranks]
-        self._index = order[ranks] * span + self._times
+            self._times, ranks = present.nonzero(as_tuple=True)
+        else:
+            self.sizes, every = [count] * span, torch.arange(count * span, device=device)
+            self._times, ranks = every // count, every % count
+        first, last = self._order[ranks] * span, lengths[ranks] - 1
+        self._real = self._times <= last
+        self._index, self._read = first + self._times, first + self._times.minimum(last)
         self._packed: dict[Key, Any] = {}
 
     def __getitem__(self, key: Key) -> Any:
         """An entry of the episodes, packed."""
         if key not in self._packed:
-            self._packed[key] = self.pack(self.episodes[key])
+            value = self.episodes.get(key, None)
+            if value is None and keys.path(key)[0] == keys.DRAWS:  # the part will draw afresh
+                value = self.episodes[keys.VALID][..., :0].float()
+            self._packed[key] = self.pack(self.episodes[key] if value is None else value)
         return self._packed[key]
+
+    def first_state(self, key: Key, width: int) -> Tensor:
+        """What the policy carried under `key` into the first row: [B, N, width]."""
+        if (stored := self.episodes.get(keys.at_start(key), None)) is not None:
+            return stored[:, 0].index_select(0, self._order)
+        alive = self.episodes[keys.ALIVE]
+        return torch.zeros(len(alive), alive.shape[2], width, device=alive.device)
 
     def pack(self, padded: Any) -> Any:
         if isinstance(padded, Tensor):
-            return padded.flatten(0, 1).index_select(0, self._index)
-        return padded.apply(self.pack, batch_size=[len(self._index), *padded.shape[2:]])
+            return padded.flatten(0, 1).index_select(0, self._read)
+        return padded.apply(self.pack, batch_size=[len(self._read), *padded.shape[2:]])
 
     def pad(self, packed: Tensor) -> Tensor:
         padded = packed.new_zeros(self.episodes.numel(), *packed.shape[1:])
@@ -70,6 +88,7 @@ class Unrolled(Mapping[Key, Tensor]):
 
     def __init__(self, packed: dict[Key, Tensor], packing: Packing) -> None:
         self.packed, self.packing = packed, packing
+        self.lagged: Unrolled | None = None  # an older copy's, if a loss has one
 
     def __getitem__(self, key: Key) -> Tensor:
         return self.packing.pad(self.packed[key])
@@ -82,6 +101,10 @@ class Unrolled(Mapping[Key, Tensor]):
 
     def __len__(self) -> int:
         return len(self.packed)
+
+
+def is_window(episodes: TensorDictBase) -> bool:
+    return episodes.get(keys.ENDED, None) is not None
 
 
 def observing(step: Any) -> Tensor:

@@ -26,18 +26,19 @@ class Parts:
     between_rounds: Module | None = None
     rounds: int = 1
     head: Module  # → action
+    losses: Module | None = None  # a `Loss`, or a chain of them with parts that only they read
 
     def policy(self, *extra: Module, kind: Callable[..., Policy] = Policy) -> Policy:
         """Chain the parts, then `extra`. A key that does not connect is an error that names it."""
-        channel = self.channel
-        if channel is None and self.receiver is not None:
-            channel = BroadcastChannel(self.payload())
-        exchange = [self.speaker, self.gate, channel, self.receiver, self.listener]
-        later = [self.between_rounds, *exchange] * (self.rounds - 1)
-        chain = [self.encoder, self.scorer, *exchange, *later, self.head, *extra]
-        policy = kind(*(module for module in chain if module is not None))
-        policy.gate_parts = set(self.gate.modules()) if self.gate is not None else set()
-        policy.channel_parts = set(channel.modules()) if channel is not None else set()
+        named = {name: part for name, part in vars(self).items() if part is not None}
+        if self.channel is None and self.receiver is not None:
+            named["channel"] = BroadcastChannel(self.payload())
+        exchange = ["speaker", "gate", "channel", "receiver", "listener"]
+        later = ["between_rounds", *exchange] * (self.rounds - 1)
+        order = ["encoder", "scorer", *exchange, *later, "head", "losses"]
+        order = [name for name in order if name in named]
+        policy = kind(*(named[name] for name in order), *extra)
+        policy.places = {name: order.index(name) for name in order}
         policy.require(keys.ACTION, "acting")
         return policy
 

@@ -1,7 +1,8 @@
 """One chain of modules that serves acting and learning."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,17 +12,12 @@ from torch import Tensor, nn
 from torchrl.data import Composite, Unbounded
 from torchrl.envs import EnvBase, TensorDictPrimer
 
-from commrl.core import keys
+from commrl.core import keys, products
+from commrl.core.devices import on_host, same_draws
 from commrl.core.errors import InputError, say_once
 from commrl.core.keys import Key
-from commrl.pipelines.policy.fusion import (
-    FusedActing,
-    FusedUnroll,
-    Fusion,
-    can_fuse,
-    taken_as_fixed,
-)
-from commrl.pipelines.policy.graph import Graph, Node, run
+from commrl.pipelines.policy.draws import sizes_drawn
+from commrl.pipelines.policy.graph import Graph, Node, is_ours, layout, name_of, run
 from commrl.pipelines.policy.living import living_only
 from commrl.pipelines.policy.packing import Packing, Unrolled
 from commrl.pipelines.policy.unroll import Unroll
@@ -39,8 +35,7 @@ RECORDED = (
 )
 # With fewer of the agents alive than this, leaving out the rest repays moving rows about.
 SPARSE_BELOW = 0.6
-# From this many agents in a batch's step, a compiled loop takes in the layers around it.
-WHOLE_FROM = 200
+FIRST_ROW = (slice(None), 0)
 
 State = dict[Key, Tensor]
 
@@ -54,9 +49,18 @@ class Policy(TensorDictModuleBase):
 
     def __init__(self, *modules: TensorDictModuleBase, teams: int = 1) -> None:
         super().__init__()
-        self.teams, self.in_order = teams, modules
-        self.graph = graph = Graph(modules)
-        self.chain = nn.ModuleList(dict.fromkeys(modules))
+        self.teams, self.chain = teams, nn.ModuleList(dict.fromkeys(modules))
+        self._order = list(map(list(self.chain).index, modules))
+        self.places: dict[str, int] = {}  # where each field of `Parts` first runs
+        self.fusion: Any = None  # a `speed.fusion.Fusion`, if training runs compiled steps
+        self.captures = False  # whether training runs as CUDA graphs
+        self._asked: list[Key] = []
+        self._draws: dict[nn.Module, bool] = {}  # for each part of a user's that has been tried
+        self._wire()
+
+    def _wire(self) -> None:
+        self._layout = layout(self.chain)
+        self.graph = graph = Graph(self.in_order, [m for m, draws in self._draws.items() if draws])
         self._state_keys = list(graph.carried.values())
         outputs = dict.fromkeys([*graph.written, *graph.stored])
         self._outputs = [key for key in outputs if key not in self._state_keys]
@@ -66,15 +70,51 @@ class Policy(TensorDictModuleBase):
         self.out_keys = [*self._outputs, *map(keys.after, self._state_keys)]
         urgent = [keys.ACTION, *graph.stored, *self._state_keys]
         self.acting = graph.sources(urgent, replay=False, across_steps=False)
-        self._kept: list[Key] = []
-        self.gate_parts: set[nn.Module] = set()  # those that decide who speaks
-        self.channel_parts: set[nn.Module] = set()
-        self.fusion: Fusion | None = None  # set, it has training run compiled steps
-        self._attributes: list[Any] = []
-        self._fused: dict[Any, Any] = {}
-        self.keep(*(key for key in outputs if key in RECORDED or key in graph.stored))
+        self._usual = [key for key in outputs if key in RECORDED or key in graph.stored]
+        self.keep()
         self._adaptive = [node for node in graph.nodes if hasattr(node.module, "adapt")]
         self._plans: dict[tuple[tuple[Key, ...], bool, bool], Unroll] = {}
+        self._widest = products.widest(self)
+        fresh = set(self.modules()) - self._draws.keys()
+        learning = (node for node in graph.nodes if node.module in fresh and not node.replayed)
+        self._untried = [node for node in learning if not is_ours(node.module)]
+
+    def refresh(self, step: Any, index: Any = slice(None)) -> None:
+        """Take in any part that was replaced or hooked. `step[index]` shows a batch, [B]."""
+        if layout(self.chain) != self._layout:
+            self._wire()
+        if self._untried and self.training:
+            values = self.example(step, index)
+            with torch.no_grad(), same_draws(values[self.graph.alive].device):
+                self._draws |= {node.module: _draws(node, values) for node in self._untried}
+            self._wire()
+
+    def example(self, step: Any, index: Any = slice(None)) -> dict[Key, Any]:
+        """Every slot's value for the first environment of `step[index]`, with an empty memory."""
+        read = [keys.IS_INIT, *self.graph.inputs.values()]
+        with torch.inference_mode(False), torch.no_grad():
+            first = {key: step.get(key)[index][:1].clone() for key in read}
+            with same_draws(first[keys.IS_INIT].device):
+                return self._step(self.graph.nodes, first, {})
+
+    @property
+    def in_order(self) -> list[TensorDictModuleBase]:
+        return [self.chain[index] for index in self._order]
+
+    def modules_of(self, field: str) -> set[nn.Module]:
+        """All the modules in one field of `Parts`, such as "gate"."""
+        return set(self.in_order[self.places[field]].modules()) if field in self.places else set()
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Inside, no part is `training`. Each gets its own mode back afterwards."""
+        modes = {module: module.training for module in self.modules()}
+        self.eval()
+        try:
+            yield
+        finally:
+            for module, training in modes.items():
+                module.training = training
 
     @property
     def head(self) -> Key:
@@ -92,12 +132,13 @@ class Policy(TensorDictModuleBase):
 
     def keep(self, *wanted: Key) -> None:
         """Store these keys too with every step that is collected from now on."""
-        self._kept = list(dict.fromkeys([*self._kept, *wanted]))
+        self._asked = list(dict.fromkeys([*self._asked, *wanted]))
+        self._kept = list(dict.fromkeys([*self._usual, *self._asked]))
         recording = self.graph.sources(self._kept, replay=False, across_steps=False)
         self._recording = [node for node in recording if node not in self.acting]
         late = {slot for node in self._recording for slot in node.writes}
         read = [slot for node in self._recording for slot in node.reads]
-        self._held = [slot for slot in dict.fromkeys([*self._kept, *read]) if slot not in late]
+        self.held = [slot for slot in dict.fromkeys([*self._kept, *read]) if slot not in late]
 
     def primer(self, env: EnvBase) -> TensorDictPrimer:
         """The transform with which TorchRL's own collectors and rollouts carry the state."""
@@ -109,6 +150,7 @@ class Policy(TensorDictModuleBase):
         return TensorDictPrimer(specs, expand_specs=False)
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        self.refresh(tensordict, None if not tensordict.ndim else (0,) * (tensordict.ndim - 1))
         state = {key: tensordict[key] for key in self._state_keys if key in tensordict.keys(True)}
         values = self._step(self.graph.nodes, tensordict, state)
         for key in self._outputs:
@@ -118,20 +160,17 @@ class Policy(TensorDictModuleBase):
         return tensordict
 
     def act(
-        self, tensordict: TensorDictBase, state: State, needed: Tensor | None = None
+        self, tensordict: Any, state: State, needed: Tensor | None = None
     ) -> tuple[dict[Key, Tensor], State]:
         """One step with no spare work. Returns the action, with what `record` needs, and state.
 
         Training says which environments are `needed` [B, 1], and so gets any compiled step.
         """
-        if needed is not None and self.fusion and len(needed) > 1:
-            if (name := ("act", *self._held)) not in self._fused:
-                fuses = can_fuse(self.acting)
-                self._fused[name] = fuses and FusedActing(self.graph, self._held, self.fusion)
-            if fused := self._fused[name]:
-                return fused(tensordict, state, needed)
+        compiles = needed is not None and self.fusion and len(needed) > 1
+        if compiles and (fused := self.fusion.acting(self, tensordict)):
+            return fused(tensordict, state, needed)
         values = self._step(self.acting, tensordict, state)
-        return {key: values[key] for key in self._held}, {k: values[k] for k in self._state_keys}
+        return {key: values[key] for key in self.held}, {k: values[k] for k in self._state_keys}
 
     def values(self, wanted: Sequence[Key], tensordict: TensorDictBase, state: State) -> State:
         """What a step would give for `wanted`, without taking it."""
@@ -143,7 +182,9 @@ class Policy(TensorDictModuleBase):
     def record(self, acted: dict[Key, Any]) -> dict[Key, Tensor]:
         """From `act`'s outputs, stacked over time, to what learning and metrics need."""
         values = dict(acted)
-        run(self._recording, values)
+        action = values[keys.ACTION]
+        with products.for_size(action.numel() * self._widest, action.device):
+            run(self._recording, values)
         return {key: values[key] for key in self._kept}
 
     def unroll(
@@ -151,45 +192,28 @@ class Policy(TensorDictModuleBase):
     ) -> dict[Key, Tensor]:
         """Recompute `wanted` over collected episodes [B, T], with gradients and the stored draws.
 
-        Keys that no part writes are left out. Padding is never computed, and comes back as zeros.
-        What comes back for dead agents means nothing.
+        Keys that no part writes are left out. What comes back for padding and for dead agents
+        means nothing.
         """
         return dict(self.unroll_packed(Packing(episodes), wanted, cut_gradients))
 
     def packing(self, episodes: TensorDictBase) -> Packing:
-        """For a loss. It gets any compiled step, and must mask what comes back for padding."""
-        self.check_fusion()
+        """For a loss, which then gets any compiled step."""
         return Packing(episodes, rounded=self.fusion is not None and len(episodes) > 1)
-
-    def check_fusion(self) -> None:
-        """Stop using compiled steps if a part's attribute has changed, since they would miss it."""
-        if self.fusion:
-            now = taken_as_fixed(self)
-            self._attributes = self._attributes or now
-            if now != self._attributes:
-                say_once("Running uncompiled from here, because an attribute of a part has changed")
-                self.fusion = None
 
     def unroll_packed(
         self, packing: Packing, wanted: Sequence[Key], cut_gradients: int | None = None
     ) -> Unrolled:
-        wanted = [key for key in wanted if self.writes(key)]
-        plan = self._fused_plan(wanted, packing.sizes[0]) if packing.rounded else None
+        self.refresh(packing.episodes, FIRST_ROW)
+        wanted, plan = [key for key in wanted if self.writes(key)], None
+        if packing.rounded and self.fusion:
+            plan = self.fusion.unroll(self, wanted, packing)
         if not plan:
             alive = packing[keys.ALIVE]
-            sparse = alive.is_cpu and alive.float().mean().item() < SPARSE_BELOW
+            sparse = on_host(alive.device) and alive.float().mean().item() < SPARSE_BELOW
             plan = self._plan(wanted, replay=True, sparse=sparse)
         values = plan(packing, cut_gradients)
         return Unrolled({key: values[key] for key in wanted}, packing)
-
-    def _fused_plan(self, wanted: list[Key], episodes: int) -> Any:
-        assert self.fusion is not None
-        whole = episodes * self.fusion.agents >= WHOLE_FROM
-        if (name := (whole, *wanted)) not in self._fused:
-            plan = self._plan(wanted, replay=True)
-            fuses = plan.carried and can_fuse(plan.nodes)
-            self._fused[name] = fuses and FusedUnroll(self.graph, wanted, self.fusion, whole)
-        return self._fused[name]
 
     @torch.no_grad()
     def adapt(self, episodes: TensorDictBase, only: Collection[nn.Module] | None = None) -> None:
@@ -219,11 +243,12 @@ class Policy(TensorDictModuleBase):
         return {m: list(map(torch.cat, zip(*each, strict=True))) for m, each in calls.items()}
 
     def adapts_from(self) -> list[Key]:
-        """The keys of an episode that `adapt` reads; none if no part adapts."""
+        """The keys of an episode that `adapt` reads if they are there; none if no part adapts."""
         if not self._adaptive:
             return []
         plan = self._adapt_plan(self._adaptive)
-        read = [keys.VALID, keys.ALIVE, keys.IS_INIT, *plan.given.values()]
+        read = [keys.VALID, keys.ENDED, keys.ALIVE, keys.IS_INIT, *plan.given.values()]
+        read += map(keys.at_start, plan.carried.values())
         return list(dict.fromkeys(read))
 
     def _adapt_plan(self, nodes: list[Node]) -> Unroll:
@@ -236,10 +261,10 @@ class Policy(TensorDictModuleBase):
             self._plans[name] = Unroll(graph, wanted, replay=replay)
         return self._plans[name]
 
-    def _step(self, nodes: list[Node], tensordict: TensorDictBase, state: State) -> dict[Key, Any]:
+    def _step(self, nodes: list[Node], tensordict: Any, state: State) -> dict[Key, Any]:
         values = {slot: tensordict[key] for slot, key in self.graph.inputs.items()}
         is_init = tensordict[keys.IS_INIT]
-        restarts = not is_init.is_cpu or bool(is_init.any())  # asking would stall a GPU
+        restarts = not on_host(is_init.device) or bool(is_init.any())
         for slot, key in self.graph.carried.items():
             if key in state:
                 clears = restarts and key not in self.graph.lasting
@@ -247,8 +272,22 @@ class Policy(TensorDictModuleBase):
             else:
                 shape = (*is_init.shape[:-1], self.graph.widths[slot])
                 values[slot] = torch.zeros(shape, device=is_init.device)
-        run(nodes, values)
+        with products.for_size(is_init.numel() * self._widest, is_init.device):
+            run(nodes, values)
         return values
+
+
+def _draws(node: Node, values: Mapping[Key, Any]) -> bool:
+    """Whether it draws numbers that can be stored with each step."""
+    inputs = [values[slot] for slot in node.reads]
+    few, more = (sizes_drawn(node.function, inputs, steps) for steps in (5, 7))
+    if any(one != other for one, other in zip(few, more, strict=False)):
+        say_once(
+            f"{name_of(node.module)} draws numbers that do not have the batch as their first axis, "
+            "so learning draws them afresh"
+        )
+        return False
+    return bool(few and more and node.writes)
 
 
 def acting_mask(episodes: TensorDictBase) -> Tensor:

@@ -4,12 +4,12 @@ from typing import Any
 
 import torch
 from tensordict import TensorDictBase
-from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
 from commrl.components.heads import ILLEGAL
 from commrl.components.liars import GradientLiar, is_liar
 from commrl.core import keys
+from commrl.core.devices import same_draws
 from commrl.core.keys import Key
 from commrl.pipelines.policy.graph import Node
 from commrl.pipelines.policy.policy import Policy, State
@@ -18,21 +18,17 @@ from commrl.pipelines.policy.policy import Policy, State
 class ProbingPolicy(Policy):
     """The liar knows all weights, inputs and draws, and works against victims' best actions."""
 
-    def __init__(self, *modules: TensorDictModuleBase) -> None:
-        super().__init__(*modules)
-        self._trial = self.graph.sources([self.head], replay=False, across_steps=False)
-
     def _step(self, nodes: list[Node], tensordict: TensorDictBase, state: State) -> dict[Key, Any]:
         liar = next(n.module for n in self.graph.nodes if isinstance(n.module, GradientLiar))
         alive = tensordict[keys.ALIVE]
         probes: list[Tensor] = []
-        devices = [] if alive.is_cpu else [alive.device]
-        with torch.random.fork_rng(devices), torch.inference_mode(False), torch.enable_grad():
+        trial = self.graph.sources([self.head], replay=False, across_steps=False)
+        with same_draws(alive.device), torch.inference_mode(False), torch.enable_grad():
             liar.probes = probes
             # Autograd refuses tensors that were made in inference mode.
             given = {key: tensordict[key] for key in (keys.IS_INIT, *self.graph.inputs.values())}
             copies = [{key: value.clone() for key, value in x.items()} for x in (given, state)]
-            scores = super()._step(self._trial, *copies)[self.head]
+            scores = super()._step(trial, *copies)[self.head]
             harm = (_regret(scores) * (alive.clone() & ~is_liar(scores, liar.slots))).sum()
             gradients = torch.autograd.grad(harm, probes, materialize_grads=True)
         liar.probes, liar.signs = None, [gradient.sign() for gradient in gradients]

@@ -7,7 +7,7 @@ from typing import Any
 from tensordict.nn import TensorDictModuleBase as Module
 from torch import Tensor, nn
 
-from commrl.components import Chain, Part
+from commrl.components import Chain, Loss, Part
 from commrl.components.part import as_tuple
 from commrl.core import keys
 from commrl.pipelines.policy import graph
@@ -51,7 +51,7 @@ class ByTeam(Part):
         (team, alive, *given), results = inputs, []
         for number, part in enumerate(self.copies):
             seen = self._seen_by(number, team, given)
-            own = part.compute(*seen) if isinstance(part, Part) else graph.call(part, alive, *seen)
+            own = part.compute(*seen) if graph.is_plain(part) else graph.call(part, alive, *seen)
             results.append(as_tuple(own))
         return tuple(merged(team, each) for each in zip(*results, strict=True))
 
@@ -88,6 +88,8 @@ def by_team(modules: Sequence[Module], teams: int, apart: bool) -> list[Module]:
             done[first] = (
                 Chain(dict(zip(first.module, inner, strict=True))) if named else Chain(*inner)
             )
+        elif isinstance(first, Loss):
+            return first
         elif first.state_dict() or (apart and keys.ALIVE in first.in_keys):
             done[first] = (AdaptingByTeam if hasattr(first, "adapt") else ByTeam)(copies, apart)
         return done.get(first, first)

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from commrl.components.part import as_tuple
 from commrl.core import keys
+from commrl.core.devices import same_draws
 from commrl.core.errors import InputError
 from commrl.core.keys import Key
 from commrl.envs import TaskEnv
-from commrl.pipelines.policy.graph import Graph, Node, is_ours, run
-from commrl.pipelines.policy.teams import ByTeam
+from commrl.pipelines.policy.graph import Graph, Node, is_ours, name_of, run
 
 EPISODES = 3
 _SCALARS = (keys.SENT, keys.IMPORTANCE, keys.SALIENCE, keys.VALUE, *keys.SUMMED, *keys.AVERAGED)
@@ -31,7 +31,7 @@ def try_step(graph: Graph, env: TaskEnv, channel: Collection[nn.Module] = ()) ->
     values |= {s: torch.zeros(*rows, width, device=env.device) for s, width in graph.widths.items()}
     acting = graph.sources([keys.ACTION], replay=False, across_steps=True)
     widths = {key: graph.widths[slot] for slot, key in graph.carried.items()}
-    with _same_draws(env.device):
+    with same_draws(env.device):
         for node in graph.nodes:
             if node not in own:
                 _run_after(own, node, values)
@@ -41,7 +41,7 @@ def try_step(graph: Graph, env: TaskEnv, channel: Collection[nn.Module] = ()) ->
             with suppress(RuntimeError, ValueError, IndexError):  # it may refuse made-up inputs
                 broken = _broken_rule(node, values, env.device, acts)
             if broken:
-                raise InputError(f"{_name(node)} {broken}")
+                raise InputError(f"{name_of(node.module)} {broken}")
     return values
 
 
@@ -52,7 +52,7 @@ def _check_shapes(
     if len(outputs) != len(written) or any(value is None for value in outputs):
         names = ", ".join(map(keys.name, written))
         raise InputError(
-            f"{_name(node)} must return one tensor for each key that it writes: {names}"
+            f"{name_of(node.module)} must return one tensor for each key that it writes: {names}"
         )
     for key, value in zip(written, outputs, strict=True):
         shape, width = tuple(value.shape), widths.get(key)
@@ -60,8 +60,9 @@ def _check_shapes(
         if not fits and (width or key in (keys.INBOX, keys.MESSAGE)):
             hint = "; `to_agents` gives each agent a shared row" * (shape[:2] == (rows[0], 1))
             raise InputError(
-                f"{_name(node)} wrote {keys.name(key)} as {list(shape)} for {rows[0]} episodes of "
-                f"{rows[1]} agents, and it must be [{rows[0]}, {rows[1]}, {width or 'width'}]{hint}"
+                f"{name_of(node.module)} wrote {keys.name(key)} as {list(shape)} for {rows[0]} "
+                f"episodes of {rows[1]} agents, and it must be [{rows[0]}, {rows[1]}, "
+                f"{width or 'width'}]{hint}"
             )
     values.update(zip(node.writes, outputs, strict=True))
 
@@ -71,7 +72,7 @@ def _broken_rule(node: Node, values: dict[Key, Any], device: torch.device, acts:
 
     def outputs(inputs: Sequence[Any]) -> tuple[Sequence[Any], float]:
         """And the draw that follows them, which tells how many they took."""
-        with _same_draws(device):
+        with same_draws(device):
             results = as_tuple(node.function(*(value.clone() for value in inputs)))
             return results, torch.rand((), device=device).item()
 
@@ -106,18 +107,16 @@ def _run_after(own: list[Node], node: Node, values: dict[Key, Any]) -> None:
         run([node], values)
     except RuntimeError as error:
         written = [
-            f"{_name(other)} wrote {keys.name(slot)} as {value.dtype} {list(value.shape)}"
+            f"{name_of(other.module)} wrote {keys.name(slot)} as {value.dtype} {list(value.shape)}"
             for other in own
             for slot in other.writes
             if (value := values.get(slot)) is not None
         ]
         if not written:
             raise
-        raise InputError(f"{_name(node)} failed ({error}) after {'; '.join(written)}") from None
-
-
-def _same_draws(device: torch.device) -> Any:
-    return torch.random.fork_rng([] if device.type == "cpu" else [device])
+        raise InputError(
+            f"{name_of(node.module)} failed ({error}) after {'; '.join(written)}"
+        ) from None
 
 
 def _floats(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
@@ -140,7 +139,3 @@ def _same_at_first(one: Sequence[Any], other: Sequence[Any], axis: int) -> bool:
         for a, b in zip(one, other, strict=True)
         if isinstance(a, Tensor) and a.ndim > axis
     )
-
-
-def _name(node: Node) -> str:
-    return type(node.module.copies[0] if isinstance(node.module, ByTeam) else node.module).__name__

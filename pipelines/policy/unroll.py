@@ -1,4 +1,4 @@
-"""A graph run over whole episodes, looping over time only where state feeds the next step."""
+"""A graph run over collected steps, looping over time only where state feeds the next step."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from commrl.core import keys
+from commrl.core import keys, products
+from commrl.core.devices import on_host
 from commrl.core.keys import Key
 from commrl.pipelines.policy.graph import Graph, Node, run
 from commrl.pipelines.policy.living import ROWS, is_living
@@ -21,6 +22,7 @@ class Unroll:
         read = dict.fromkeys([*wanted, *(slot for node in nodes for slot in node.reads)])
         self.carried = {slot: key for slot, key in graph.carried.items() if slot in read}
         self.widths = graph.widths
+        self._widest = max((products.widest(node.module) for node in nodes), default=0)
         feeds_state = graph.sources(self.carried.values(), replay=replay, across_steps=False)
 
         recurrent = dict.fromkeys(self.carried)
@@ -45,36 +47,37 @@ class Unroll:
         self.gathered = [slot for slot in later if slot in in_loop]
 
     def __call__(self, packing: Packing, cut: int | None = None) -> dict[Key, Any]:
-        """Packed values by slot. Episodes start from zero state, detached every `cut` steps."""
+        """Packed values by slot. The state is detached every `cut` steps."""
         values = {slot: packing[key] for slot, key in self.given.items()}
+        is_init = packing[keys.IS_INIT]
         if self.sparse:
             values[ROWS], rows, counts = packing.living
-        run(self.before, values)
+        size = is_init.numel() * self._widest
+        with products.for_size(size, is_init.device):
+            run(self.before, values)
         if self.carried:
             steps = {s: values[s].split(packing.sizes) for s in self.sliced if not is_living(s)}
             if self.sparse:
                 steps |= {s: values[s].split(counts) for s in self.sliced if is_living(s)}
                 steps[ROWS] = rows.split(counts)
-            values |= self._loop(steps, packing[keys.IS_INIT], packing.sizes, cut)
-        run(self.after, values)
+            with products.for_size(size // len(packing.sizes), is_init.device):
+                values |= self._loop(steps, packing, cut)
+        with products.for_size(size, is_init.device):
+            run(self.after, values)
         return values
 
-    def _loop(
-        self, steps: dict[Key, Any], is_init: Tensor, sizes: list[int], cut: int | None
-    ) -> dict[Key, Tensor]:
+    def _loop(self, steps: dict[Key, Any], packing: Packing, cut: int | None) -> dict[Key, Tensor]:
+        is_init, sizes = packing[keys.IS_INIT], packing.sizes
         starts = is_init.split(sizes)
-        restarts = bool(is_init[sizes[0] :].any())
-        state = {
-            slot: torch.zeros(*starts[0].shape[:-1], self.widths[slot], device=is_init.device)
-            for slot in self.carried
-        }
+        restarts = not on_host(is_init.device) or bool(is_init[sizes[0] :].any())
+        state = {s: packing.first_state(key, self.widths[s]) for s, key in self.carried.items()}
         history: dict[Key, list[Tensor]] = {slot: [] for slot in self.gathered}
         for time, size in enumerate(sizes):
             if time and size < sizes[time - 1]:
                 state = {slot: value[:size] for slot, value in state.items()}
             if cut and time % cut == 0:
                 state = {slot: value.detach() for slot, value in state.items()}
-            if restarts:
+            if restarts or not time:
                 state = {slot: value.masked_fill(starts[time], 0) for slot, value in state.items()}
             step = state | {slot: pieces[time] for slot, pieces in steps.items()}
             run(self.loop, step)

@@ -1,7 +1,7 @@
 """Scores on fresh episodes, without disturbing training."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 import torch
@@ -10,13 +10,14 @@ from tensordict import TensorDictBase
 from commrl.envs import TaskEnv
 from commrl.envs.tasks.base import EVAL_BATCH as BATCH
 from commrl.pipelines.config import Config
-from commrl.pipelines.learning.collector import Lasting, Watcher, play
+from commrl.pipelines.learning.playing import Lasting, Watcher, play, play_in_windows
 from commrl.pipelines.policy.policy import Policy
 from commrl.pipelines.run import seeding
 from commrl.pipelines.run.metrics import Tally, returns
 from commrl.pipelines.statistics import mean_interval
 
 BATCH_BYTES = 2**31  # of what its episodes show, at most
+WINDOW = 512  # steps of a longer episode that scoring holds at once
 REHEARSING = 32  # teams that fill a defence's records, which the rest then copy
 
 
@@ -34,7 +35,7 @@ def evaluate(
     `return_interval` is the 95% t interval over those episodes, or None for a single one.
     """
     tally, each = Tally(), []
-    for batch in fresh_episodes(policy, config, episodes, seed, records, env=env, stream=stream):
+    for batch in fresh_episodes(policy, config, episodes, seed, records, None, env, stream, WINDOW):
         tally.add_episodes(batch)
         each += returns(batch).tolist()
     scores, (_, low, high) = tally.means(), mean_interval(each)
@@ -52,10 +53,12 @@ def fresh_episodes(
     watch: Watcher | None = None,
     env: TaskEnv | None = None,
     stream: int = seeding.EVALUATION,
+    window: int | None = None,
 ) -> Iterator[TensorDictBase]:
     """Batches of evaluation episodes. A defence starts from a copy of `records`, or a rehearsal.
 
     The task's draws depend on `seed` and `episodes` alone, so all methods meet the same episodes.
+    Those longer than a `window` come in pieces.
     """
     with ExitStack() as stack:
         if env is None:
@@ -67,10 +70,18 @@ def fresh_episodes(
             records = rehearsed(policy, config, env, seed, seeding.REHEARSAL)
         lasting, index = Lasting(), 0
         lasting.state = {key: x[torch.arange(BATCH) % len(x)] for key, x in records.state.items()}
+        cut = window and env.task.steps_kept() > window + 1 and not env.task.drops
         while episodes:
-            batch = play_apart(policy, config, env, episodes, (seed, stream, index), lasting, watch)
-            yield batch
-            episodes, index = episodes - len(batch), index + 1
+            with _apart(policy, config, env, episodes, (seed, stream, index)) as own:
+                if window and cut:
+                    count = own.batch_size[0]
+                    yield from play_in_windows(own, policy, not config.greedy, lasting, window)
+                else:
+                    batch = play(own, policy, not config.greedy, lasting=lasting, watch=watch)
+            if not cut:
+                count = len(batch)
+                yield batch
+            episodes, index = episodes - count, index + 1
 
 
 def rehearsed(policy: Policy, config: Config, env: TaskEnv, seed: int, stream: int) -> Lasting:
@@ -88,20 +99,25 @@ def play_apart(
     most: int,
     stream: tuple[int, int, int],
     lasting: Lasting,
-    watch: Watcher | None = None,
 ) -> TensorDictBase:
-    """Play one batch on a stream of its own: a seed, the stream's name and an index.
+    """Play one batch on a stream of its own: a seed, the stream's name and an index."""
+    with _apart(policy, config, like, most, stream) as env:
+        return play(env, policy, not config.greedy, lasting=lasting)
 
-    It has a new environment, but borrows the simulator of `like` if that is costly to start.
-    """
+
+@contextmanager
+def _apart(
+    policy: Policy, config: Config, like: TaskEnv, most: int, stream: tuple[int, int, int]
+) -> Iterator[TaskEnv]:
+    """A new environment, which borrows the simulator of `like` if that is costly to start."""
     seed, name, index = stream
     fitting = max(1, BATCH_BYTES // (like.step_bytes * like.task.steps_kept()))
     count = min(most, BATCH, fitting, like.task.eval_batch or config.train.envs)
-    with seeding.borrowed_generators(), ExitStack() as stack:
+    with seeding.borrowed_generators(), policy.evaluating(), ExitStack() as stack:
         if like.task.lends:
-            env = TaskEnv(like.task, count, 0)
+            env = TaskEnv(like.task.spare(), count, 0)
         else:
             env = stack.enter_context(closing(seeding.make_env(config, count)))
         env.set_seed(seeding.derive(seed, name, index))
         seeding.seed_globally(seeding.derive(seed, name + 1, index))
-        return play(env, policy, not config.greedy, lasting=lasting, watch=watch)
+        yield env

@@ -17,7 +17,7 @@ from commrl.components.gates import Allowance, Rated, RateGate
 from commrl.core import keys
 from commrl.envs import TaskEnv
 from commrl.pipelines.config import Config
-from commrl.pipelines.learning.collector import Lasting
+from commrl.pipelines.learning.playing import Lasting
 from commrl.pipelines.learning.returns import members
 from commrl.pipelines.policy import Policy
 from commrl.pipelines.policy.policy import acting_mask
@@ -52,7 +52,7 @@ class _Search:
 
 @torch.no_grad()
 def fit_gates(policy: Policy, config: Config, env: TaskEnv) -> None:
-    parts = [node.module for node in policy.adaptive(policy.gate_parts)]
+    parts = [node.module for node in policy.adaptive(policy.modules_of("gate"))]
     if not parts or config.gate.rate in (0, 1) or config.gate.bits == 0:
         return
     teams = [one_team(policy.in_order, team) for team in range(policy.teams)]
@@ -79,7 +79,7 @@ def fit_gates(policy: Policy, config: Config, env: TaskEnv) -> None:
             ]
         with seeding.borrowed_generators():
             seeding.seed_globally(seeding.derive(*stream))
-            for part, seen in policy.adapting(episodes, policy.gate_parts).items():
+            for part, seen in policy.adapting(episodes, policy.modules_of("gate")).items():
                 inputs[part].append(seen)
             if any(clear):
                 _adapt(inputs, list(zip(searches, misses, clear, strict=False)))

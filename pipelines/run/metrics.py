@@ -11,6 +11,7 @@ from commrl.components.packets import is_own
 from commrl.core import keys
 from commrl.envs.outside.figures import INFO, SCORED, SUM
 from commrl.pipelines.learning.returns import members, team_means
+from commrl.pipelines.policy.packing import is_window
 from commrl.pipelines.policy.policy import acting_mask
 
 HEADLINE = ("return", "success", "length", "send_rate", "bits_per_step")
@@ -27,7 +28,9 @@ class Tally:
         self.totals[name] = (before[0] + total, before[1] + count)
 
     def add_episodes(self, episodes: TensorDictBase) -> None:
-        measured = _measure(episodes)
+        measured = _of_steps(episodes)
+        if not is_window(episodes) or episodes[keys.ENDED].any():
+            measured = _of_episodes(episodes) | measured
         sums = torch.stack([x.sum(dtype=torch.float32) for pair in measured.values() for x in pair])
         for name, (total, count) in zip(measured, sums.view(-1, 2).tolist(), strict=True):
             self.add(name, total, count)
@@ -39,6 +42,7 @@ class Tally:
             # An episode that never reported a number adds nothing to its sum.
             summed = name.startswith(INFO) and name.endswith(SUM)
             means[name] = total / ((self.totals["return"][1] if summed else count) or 1)
+        means = {name: means[name] for name in HEADLINE if name in means} | means
         return means if means.pop(SCORED, 1) else means | {"success": None}
 
     def state_dict(self) -> dict[str, Any]:
@@ -49,7 +53,9 @@ class Tally:
 
 
 def returns(episodes: TensorDictBase) -> Tensor:
-    """[B]: each episode's rewards, summed over its steps and averaged over its slots."""
+    """For each episode that ended: its rewards, summed over its steps and averaged over slots."""
+    if is_window(episodes):
+        return episodes[keys.EARNED][episodes[keys.ENDED].squeeze(-1)].mean((1, 2))
     return (episodes[keys.after(keys.REWARD)].mean(-2) * episodes[keys.VALID]).sum((1, 2))
 
 
@@ -58,26 +64,41 @@ def judged_return(scores: Mapping[str, Any]) -> float:
     return scores.get("honest_return", scores["return"])
 
 
-def _measure(episodes: TensorDictBase) -> dict[str, tuple[Tensor, Tensor]]:
+def _of_episodes(episodes: TensorDictBase) -> dict[str, tuple[Tensor, Tensor]]:
     """For each figure, two tensors whose sums are its numerator and its denominator."""
-    valid, acted = episodes[keys.VALID], acting_mask(episodes)
-    each = torch.ones_like(valid[:, 0])
-    last = (torch.arange(len(valid), device=valid.device), valid.sum((1, 2)))
-    silence = torch.zeros_like(acted)
+    valid = episodes[keys.VALID]
+    if is_window(episodes):
+        last = episodes[keys.ENDED].squeeze(-1).nonzero(as_tuple=True)
+        earned, length = episodes[keys.EARNED][last], episodes[keys.LENGTH][last]
+    else:
+        last = (torch.arange(len(valid), device=valid.device), length := valid.sum((1, 2)))
+        earned = (episodes[keys.after(keys.REWARD)] * valid.unsqueeze(-1)).sum(1)
+    each = torch.ones_like(length)
     figures = {
         "return": (returns(episodes), each),
         "success": (episodes[keys.SUCCESS][last], each),
-        "length": (valid, each),
-        "send_rate": (episodes.get(keys.SEND_RATE, silence) * acted, acted),
-        "bits_per_step": (episodes.get(keys.BITS, silence) * acted, valid),
+        "length": (length, each),
     }
     if (teams := int(episodes[keys.TEAM][0, 0].max()) + 1) > 1:
-        earned = team_means(episodes[keys.after(keys.REWARD)], members(episodes, teams))
-        figures |= {f"team_return/{i}": (earned[:, :, i] * valid, each) for i in range(teams)}
+        by_team = team_means(earned, members(episodes, teams))
+        figures |= {f"team_return/{i}": (by_team[:, i], each) for i in range(teams)}
     for name, value in episodes.get(keys.STATS, {}).items():
         figures[name] = (value[last], each)
     for name, value in episodes.get(keys.FIGURES, {}).items():
-        figures[name] = (value[:, 0].nan_to_num(), ~value[:, 0].isnan())
+        figures[name] = (value[last].nan_to_num(), ~value[last].isnan())
+    if (liar := episodes.get(keys.LIAR, None)) is not None:
+        for name, member in {"honest": ~liar[last], "liar": liar[last]}.items():
+            figures[f"{name}_return"] = (earned * member, member)
+    return figures
+
+
+def _of_steps(episodes: TensorDictBase) -> dict[str, tuple[Tensor, Tensor]]:
+    acted = acting_mask(episodes)
+    silence = torch.zeros_like(acted)
+    figures = {
+        "send_rate": (episodes.get(keys.SEND_RATE, silence) * acted, acted),
+        "bits_per_step": (episodes.get(keys.BITS, silence) * acted, episodes[keys.VALID]),
+    }
     if (importance := episodes.get(keys.IMPORTANCE, None)) is not None:
         figures["importance"] = (importance * acted, acted)
     if (synchrony := episodes.get(keys.SYNCHRONY, None)) is not None:
@@ -86,9 +107,6 @@ def _measure(episodes: TensorDictBase) -> dict[str, tuple[Tensor, Tensor]]:
         figures |= {f"synchrony/{i}": (paid[i], steps[i]) for i in range(len(paid))}
     liar = episodes.get(keys.LIAR, None)
     if liar is not None:
-        earned = (episodes[keys.after(keys.REWARD)] * valid.unsqueeze(-1)).sum(1)
-        for name, member in {"honest": ~liar, "liar": liar}.items():
-            figures[f"{name}_return"] = (earned * member[:, 0], member[:, 0])
         figures["honest_send_rate"] = (figures["send_rate"][0] * ~liar, acted & ~liar)
     if (trust := episodes.get(keys.TRUST, None)) is not None:
         liar = silence if liar is None else liar

@@ -27,6 +27,8 @@ class _Rehearsal(Run):
         objects, batches = self._objects(collector, stateful), iter(collector)
         Checkpoints(self.folder, self.config, objects)
         self.policy.fusion = None
+        self.policy.captures = False
+        self.env.window = self.env.window and min(self.env.window, STEPS)
         if hasattr(collector, "max_steps"):
             collector.max_steps = min(collector.max_steps or STEPS, STEPS)
         while self.reads.unread:

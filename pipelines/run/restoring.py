@@ -9,7 +9,7 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torch.optim import AdamW
 
-from commrl.components import Part
+from commrl.components import Part, masked_mean
 from commrl.components.liars import LearnedLiar
 from commrl.components.trust import Verdict
 from commrl.core import keys
@@ -19,9 +19,8 @@ from commrl.core.settings import Settings
 from commrl.envs import TaskEnv
 from commrl.pipelines.config import Config
 from commrl.pipelines.config.link_sections import Liars
-from commrl.pipelines.learning.collector import Lasting
 from commrl.pipelines.learning.episodes import minibatches
-from commrl.pipelines.learning.returns import masked_mean
+from commrl.pipelines.learning.playing import Lasting
 from commrl.pipelines.policy import Parts, Policy
 from commrl.pipelines.policy.link import STAGE, connect
 from commrl.pipelines.policy.policy import acting_mask

@@ -16,7 +16,7 @@ def require_room_to_learn(config: Config, env: TaskEnv, width: int) -> None:
 
     A step keeps three copies of what it shows, and at least 12 × `width` floats an agent.
     """
-    steps = env.task.steps_kept(config.train.max_steps)
+    steps = env.rows_kept(config.train.max_steps)
     episode, seen = 4 * steps * env.n_agents * width, 3 * steps * env.step_bytes
     collected = seen + episode * (2 if config.value_based else 12)
     require_room("train.envs", config.train.envs, collected, env.device)

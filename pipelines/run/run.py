@@ -21,10 +21,10 @@ from commrl.envs.outside.finding import runs_users_code
 from commrl.pipelines.config import Config
 from commrl.pipelines.files import unless_held_open
 from commrl.pipelines.learning.calibration import Calibration
+from commrl.pipelines.learning.collector import EpisodeCollector, window_for
 from commrl.pipelines.learning.liar_trainer import LiarTrainer
 from commrl.pipelines.learning.scaling import RewardScaler
 from commrl.pipelines.policy.link import connect
-from commrl.pipelines.policy.tuning import fusion_for
 from commrl.pipelines.run import seeding, settling
 from commrl.pipelines.run.checkpoints import Checkpoints
 from commrl.pipelines.run.display import Display
@@ -34,6 +34,7 @@ from commrl.pipelines.run.loggers import Loggers
 from commrl.pipelines.run.restoring import Builder, unread_in_evaluation
 from commrl.pipelines.run.room import held_values, require_room_to_learn
 from commrl.pipelines.run.scoring import Scoring
+from commrl.pipelines.speed.deciding import captures, fusion_for
 from commrl.pipelines.stopping import Interrupted, StopRequest
 
 
@@ -67,12 +68,15 @@ class Run:
         with self.reads:
             self._loggers = Loggers(config, group)
             self.env = seeding.make_env(config, config.train.envs)
+            self.env.window = window_for(config, self.env)
             require_room_to_learn(config, self.env, config.model.width)
             seeding.seed_globally(seeding.derive(config.seed, seeding.TRAINING_POLICY))
             self.policy = connect(parts(config, self.env), config, self.env)
             self.reads.keep_only(self.policy)
             require_room_to_learn(config, self.env, held_values(self.policy, self.env) // 4)
             self.policy.fusion = fusion_for(self.policy, config, self.env)
+            self.policy.captures = captures(config, self.env)
+            self.policy.train(not config.liars.frozen_team)
             self._scoring = Scoring(self.policy, config, self.env, parts, self.history)
         self._resume, self._recipe, self._existed = resume, recipe, folder.path.exists()
         self._display = Display(config.frames, quiet)
@@ -166,6 +170,8 @@ class Run:
     def _objects(self, collector: Any, stateful: Mapping[str, Any]) -> dict[str, Any]:
         """All that a checkpoint holds."""
         objects = {"env": self.env, "policy": self.policy, **stateful}
+        if self.env.window and isinstance(collector, EpisodeCollector):
+            objects["episodes"] = collector.episodes
         if self.policy.graph.lasting:
             objects["lasting"] = collector.lasting
         if any(isinstance(module, LearnedLiar) for module in self.policy.modules()):
@@ -245,6 +251,8 @@ class Run:
             checkpoints.save()
         for line in self.env.task.understood():
             say(line)
+        if self.env.window:
+            say(f"Collecting in windows of {self.env.window:,} steps")
         say(
             f"{self._title}, seed {config.seed}: frames {history.frames:,} to {config.frames:,}, "
             f"in {folder.path}"

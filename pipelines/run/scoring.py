@@ -6,7 +6,7 @@ import torch
 
 from commrl.envs import TaskEnv
 from commrl.pipelines.config import Config
-from commrl.pipelines.learning.collector import Lasting
+from commrl.pipelines.learning.playing import Lasting
 from commrl.pipelines.policy import Policy
 from commrl.pipelines.run import settling
 from commrl.pipelines.run.evaluation import evaluate

@@ -8,7 +8,7 @@ from commrl.components.trust import Verdict
 from commrl.core.settings import override
 from commrl.envs import TaskEnv
 from commrl.pipelines.config import Config
-from commrl.pipelines.learning.collector import Lasting
+from commrl.pipelines.learning.playing import Lasting
 from commrl.pipelines.policy import Policy
 from commrl.pipelines.run import seeding
 from commrl.pipelines.run.evaluation import BATCH, evaluate, rehearsed

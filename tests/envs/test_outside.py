@@ -16,7 +16,7 @@ from commrl.core import keys
 from commrl.core.errors import InputError
 from commrl.core.settings import Flag
 from commrl.pipelines.config import resolve
-from commrl.pipelines.learning.collector import play
+from commrl.pipelines.learning.playing import play
 from commrl.pipelines.stopping import Interrupted
 from commrl.recipes import api
 from commrl.recipes.cli.main import main

@@ -15,7 +15,7 @@ from support import build, train_small
 from commrl import envs
 from commrl.core import keys
 from commrl.core.errors import InputError, TaskError
-from commrl.pipelines.learning.collector import play
+from commrl.pipelines.learning.playing import play
 from commrl.recipes import api
 
 STAND_IN = Path(__file__).with_name("stand_in.py")

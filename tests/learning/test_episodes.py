@@ -9,7 +9,7 @@ from commrl.core import keys
 from commrl.core.errors import InputError
 from commrl.pipelines.learning import EpisodeBuffer, EpisodeCollector
 from commrl.pipelines.learning.calibration import SAMPLES, Calibration
-from commrl.pipelines.learning.collector import play
+from commrl.pipelines.learning.playing import play
 from commrl.pipelines.run.metrics import Tally
 
 SHORT = ("predator-prey/easy", {"env.size": 2, "env.predators": 1, "env.horizon": 200})

@@ -9,8 +9,8 @@ from commrl.components.gates import BernoulliLikelihood
 from commrl.core import keys
 from commrl.pipelines.config import resolve
 from commrl.pipelines.learning import EpisodeBuffer, ReinforceLoss, Updater, critic_for
-from commrl.pipelines.learning.collector import play
 from commrl.pipelines.learning.muon import Muon
+from commrl.pipelines.learning.playing import play
 from commrl.pipelines.learning.scaling import RewardScaler
 from commrl.pipelines.run import RunFolder
 

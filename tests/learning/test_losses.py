@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from torchrl.modules import QMixer, VDNMixer
 from torchrl.objectives.value.functional import td_lambda_return_estimate
 
-from commrl.components import ActionLikelihood, EpsilonGreedy, Part
+from commrl.components import ActionLikelihood, EpsilonGreedy, Part, StateGuess
 from commrl.components.heads import ILLEGAL
 from commrl.core import keys
 from commrl.core.errors import DivergedError
@@ -21,7 +21,6 @@ from commrl.pipelines.learning import (
     ReinforceLoss,
     ScaledQMixer,
     Updater,
-    guesses,
     minibatches,
 )
 from commrl.pipelines.learning.advantage import advantages
@@ -131,7 +130,9 @@ def test_guessing_the_state_scores_1_at_chance_and_ignores_padding():
     batch = episode([[0, 0], [0, 0]], terminated=True)
     batch[keys.STATE] = torch.tensor([[[10.0], [30.0], [1e6]]])
     exact = torch.tensor([-1.0, 1, 5]).view(1, 3, 1, 1).expand(-1, -1, 2, -1)
-    assert guesses.state_error(exact, batch) == 0 and guesses.state_error(0 * exact, batch) == 1
+    for guess, error in [(exact, 0), (0 * exact, 1)]:
+        found = StateGuess(1).compute(guess, batch[keys.STATE], batch[keys.VALID])["loss_state"]
+        assert found[:, :2].eq(error).all()
 
 
 def test_lambda_returns_match_torchrl():

@@ -18,7 +18,7 @@ from commrl.core import keys
 from commrl.core.errors import InputError
 from commrl.pipelines.config import names
 from commrl.pipelines.config.sections import Receiver
-from commrl.pipelines.learning.collector import play
+from commrl.pipelines.learning.playing import play
 from commrl.pipelines.policy import Policy
 from commrl.recipes import immac
 

@@ -15,14 +15,15 @@ from support import (
 )
 from torch.testing import assert_close
 
-from commrl.components import OpenGate, RandomGate, products
+from commrl.components import OpenGate, RandomGate
 from commrl.components.heads import ILLEGAL
-from commrl.core import fusing, keys
+from commrl.core import keys, products
 from commrl.pipelines.learning import (
     EpisodeCollector,
 )
-from commrl.pipelines.learning.collector import play
-from commrl.pipelines.policy.tuning import fusion_for
+from commrl.pipelines.learning.playing import play
+from commrl.pipelines.speed import fusing
+from commrl.pipelines.speed.deciding import fusion_for
 from commrl.pipelines.stopping import Interrupted
 from commrl.recipes import api, immac
 
@@ -39,7 +40,7 @@ def uncompiled(monkeypatch):
 
 @pytest.fixture(params=[0, 1000], ids=["whole", "loop"])
 def either_plan(request, monkeypatch):
-    monkeypatch.setattr("commrl.pipelines.policy.policy.WHOLE_FROM", request.param)
+    monkeypatch.setattr("commrl.pipelines.speed.fusion.WHOLE_FROM", request.param)
 
 
 def fused(method, task, *settings):
@@ -56,7 +57,7 @@ def assert_same_as_plain(config, env, policy, tolerance=2e-4):
         loss = loss_for(config, env, policy)
         episodes = play(env, policy, explore=True, training=True)[:count]
         ours = terms_and_gradients(loss, episodes)
-        assert policy.fusion and len(policy._fused) == 2 and all(policy._fused.values())
+        assert len(policy.fusion.plans) == 2 and all(policy.fusion.plans.values())
         fusion, policy.fusion = policy.fusion, None
         assert_close(
             ours,
@@ -104,7 +105,7 @@ def test_presets_wide_inputs_and_links_learn_the_same_fused(
 
 
 def test_the_compiled_step_gives_the_plain_results(monkeypatch, caplog):
-    monkeypatch.setattr("commrl.pipelines.policy.policy.WHOLE_FROM", 0)
+    monkeypatch.setattr("commrl.pipelines.speed.fusion.WHOLE_FROM", 0)
     assert_same_as_plain(
         *fused("immac", "combat/3m", {"learner": "reinforce", "pg.critic": "local"})
     )
@@ -133,7 +134,7 @@ def test_a_fused_run_resumes_exactly_and_says_if_it_is_fused_no_more(uncompiled,
     assert "step was compiled in float32, now uncompiled" in capsys.readouterr().err
 
 
-def test_only_long_runs_compile_and_a_users_part_is_never_traced(uncompiled):
+def test_only_long_runs_compile_and_a_part_that_branches_is_left_out(uncompiled):
     for frames, compiles in [(50_000, False), (5_000_000, True)]:
         config, env, policy = build("immac", "beacon", {"frames": frames})
         assert bool(fusion_for(policy, config, env)) == compiles
@@ -146,8 +147,9 @@ def test_only_long_runs_compile_and_a_users_part_is_never_traced(uncompiled):
     policy.fusion = fusion_for(policy, config, env)
     episodes = play(env, policy, explore=True, training=True)
     loss_for(config, env, policy)(episodes)
-    # Its decisions are stored, so learning is still fused.
-    assert [bool(plan) for plan in policy._fused.values()] == [False, True]
+    # It runs before the compiled step, and its decisions are stored.
+    assert policy.fusion.steadiness.unsteady == {policy.in_order[policy.places["gate"]]}
+    assert [bool(plan) for plan in policy.fusion.plans.values()] == [True, True]
 
 
 @pytest.mark.parametrize("error", [1, torch.nan])
@@ -163,9 +165,9 @@ class Doubling(torch.nn.Module):
         return [2 * x]
 
 
-def test_changing_a_parts_attribute_ends_the_fusing(uncompiled):
+def test_changing_a_parts_attribute_takes_it_out_of_the_compiled_step(uncompiled):
     _, env, policy = fused("immac", "beacon", {"gate.kind": "random", "gate.rate": 0})
     batches = iter(EpisodeCollector(env, policy))
-    assert not next(batches)[keys.SENT].any() and policy.fusion
+    assert not next(batches)[keys.SENT].any() and not policy.fusion.steadiness.unsteady
     next(part for part in policy.modules() if isinstance(part, RandomGate)).rate = 1
-    assert next(batches)[keys.SENT].all() and not policy.fusion
+    assert next(batches)[keys.SENT].all() and len(policy.fusion.steadiness.unsteady) == 1

@@ -13,8 +13,8 @@ from commrl.components.validator import GaussianConsensus, synchrony
 from commrl.core import keys
 from commrl.pipelines.config.sections import Optim
 from commrl.pipelines.learning import ReinforceLoss, Updater
-from commrl.pipelines.learning.collector import Lasting, play
 from commrl.pipelines.learning.liar_trainer import LiarTrainer
+from commrl.pipelines.learning.playing import Lasting, play
 
 RULES = ["log", "quadratic", "spherical"]
 

@@ -10,7 +10,7 @@ from commrl.components.packets import ARRIVED, BID, OWN, PACKET
 from commrl.core import keys
 from commrl.core.errors import InputError
 from commrl.pipelines.config import names
-from commrl.pipelines.learning.collector import play
+from commrl.pipelines.learning.playing import play
 from commrl.pipelines.policy.policy import acting_mask
 from commrl.pipelines.run.metrics import Tally
 from commrl.pipelines.run.restoring import fitted_weights

@@ -12,7 +12,7 @@ from support import PAIRS, build, train_small
 
 from commrl.core import keys
 from commrl.core.errors import InputError
-from commrl.pipelines.learning.collector import play
+from commrl.pipelines.learning.playing import play
 from commrl.pipelines.run import RunFolder, evaluation
 from commrl.pipelines.run.metrics import HEADLINE
 from commrl.recipes import api

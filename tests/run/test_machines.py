@@ -17,8 +17,7 @@ import torch
 from support import assert_same_run, train_small
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from commrl.components import products
-from commrl.core import compiling, devices
+from commrl.core import compiling, devices, products
 from commrl.core.errors import InputError, TaskError
 from commrl.envs import TaskEnv
 from commrl.pipelines.learning.liar_trainer import LiarTrainer
@@ -70,7 +69,7 @@ def test_sigterm_to_every_process_of_a_job_saves_it(tmp_path, root, command):
 
 def test_a_simulator_that_dies_of_the_same_signal_loses_only_its_collection(tmp_path, monkeypatch):
     train_small("immac", "beacon", {"frames": 300}, out="whole")
-    calls, step = [], TaskEnv.advance_flat
+    calls, step = [], TaskEnv.move
 
     def dying(*arguments):
         calls.append(None)
@@ -79,7 +78,7 @@ def test_a_simulator_that_dies_of_the_same_signal_loses_only_its_collection(tmp_
             raise TaskError("its process ended")
         return step(*arguments)
 
-    monkeypatch.setattr(TaskEnv, "advance_flat", dying)
+    monkeypatch.setattr(TaskEnv, "move", dying)
     with pytest.raises(Interrupted, match="saved at 48 frames"):
         train_small("immac", "beacon", {"frames": 300}, out="broken")
     api.resume("broken", quiet=True)

@@ -9,14 +9,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from commrl.core.fusing import Fused
+from commrl.core.internals import add_each
+from commrl.pipelines.speed.fusing import Fused
 
 
 @dataclass(frozen=True)
 class Scan:
     """A step maps the state and a piece of each input to the next state and its outputs."""
 
-    state: Sequence[Tensor]  # zeros, as the first step reads it
+    state: Sequence[Tensor]  # as the first step reads it
     splits: Sequence[list[int]]  # for each input, its rows at each time
     sizes: list[int]  # the state's rows, which never grow
     outputs: Sequence[list[int]]  # and each output's
@@ -57,7 +58,7 @@ class _Scan(torch.autograd.Function):
         history, after = [], 0
         for time, size in reversed(list(enumerate(scan.sizes))):
             if not after or (scan.cut and (time + 1) % scan.cut == 0):
-                later = [zeros[:size] for zeros in scan.state]
+                later = [torch.zeros_like(first[:size]) for first in scan.state]
             elif size > after:
                 later = [pad(grad, [0, 0, 0, 0, 0, size - after]) for grad in later]
             own, after = [*later, *(piece[time] for piece in pieces)], size
@@ -66,7 +67,7 @@ class _Scan(torch.autograd.Function):
             later, of_weights = found[:carried], found[carried + given :]
             history.append(found[carried : carried + given])
             if totals:
-                torch._foreach_add_(totals, of_weights)
+                add_each(totals, of_weights)
             totals = totals or of_weights
         results = iter([*map(torch.cat, zip(*history[::-1], strict=True)), *totals])
         return None, None, *(next(results) if needed else None for needed in needs)

@@ -1,4 +1,4 @@
-"""The matrix product under every shared layer.
+"""Faster matrix products on a CPU, for any module that calls `linear`.
 
 torch sends float32 products to MKL, which leaves AVX-512 unused on AMD processors. oneDNN, which
 torch also ships, is then twice as fast. But it costs 10 µs more a call and builds a kernel for each
@@ -7,50 +7,40 @@ shape, so it gets only large products, with their rows rounded to one of a few c
 
 import functools
 import os
-from contextlib import AbstractContextManager
-from contextvars import ContextVar
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
-
-from commrl.core.fusing import holding, kept
+from torch.overrides import TorchFunctionMode
 
 LARGE = 1_500_000  # multiplications, from which oneDNN repays its call
 _APART = 8 * LARGE  # and from which it also repays a backward pass in Python
-_WIDE = 32  # narrower layers, such as heads, gain nothing from bfloat16
 
 # A wide network has more shapes than the 1,024 kernels that oneDNN would keep.
 os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "8192")
 _PRODUCTS: Any = getattr(torch.backends.mkldnn, "matmul")  # noqa: B009
-_fused_type: ContextVar[torch.dtype | None] = ContextVar("fused_type", default=None)
 
 
-def affine(x: Tensor, weight: Tensor, bias: Tensor | None, keep: bool = True) -> Tensor:
-    """x [..., inputs] @ weight [inputs, outputs] + bias. A fused step may `keep` the product."""
-    if (dtype := _fused_type.get()) is not None:
-        if weight.shape[1] == 1:  # it then fuses with its neighbours
-            product = (x * weight[:, 0]).sum(-1, keepdim=True)
-        else:
-            dtype = dtype if min(weight.shape) >= _WIDE else x.dtype
-            product = functional.linear(x.to(dtype).contiguous(), weight.to(dtype).T)
-            product = (kept(product) if keep else product).to(x.dtype)
-        return product if bias is None else product + bias
-    size = x.numel() * weight.shape[1]  # symbolic while a policy is exported
-    if type(size) is int and size >= _APART and x.is_cpu and _has_onednn():
-        return _Rounded.apply(x.flatten(0, -2), weight, bias).unflatten(0, x.shape[:-1])
-    return functional.linear(x, weight.T, bias)
+def widest(module: nn.Module) -> int:
+    """The multiplications in its largest product, for one row."""
+    return max((weights.numel() for weights in module.parameters()), default=0)
 
 
-def kept_sum(x: Tensor) -> Tensor:
-    """`kept`, for a sum of products that are not kept themselves."""
-    return x if (dtype := _fused_type.get()) is None else kept(x.to(dtype)).to(x.dtype)
+def for_size(size: int, device: torch.device) -> AbstractContextManager[Any]:
+    """The context for work whose largest product has about `size` multiplications."""
+    pays = size >= _APART and device.type == "cpu" and _has_onednn()
+    return _LargeProducts() if pays else nullcontext()
 
 
-def for_fusing(dtype: torch.dtype) -> AbstractContextManager[None]:
-    """Products as a compiled step wants them: plain, and in `dtype` if the layer is wide."""
-    return holding(_fused_type, dtype)
+class _LargeProducts(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is functional.linear and not kwargs and len(args) == 3:
+            x, weight, bias = args
+            if x.numel() * len(weight) >= _APART and x.ndim > 1 and x.dtype == torch.float32:
+                return _Rounded.apply(x.flatten(0, -2), weight.T, bias).unflatten(0, x.shape[:-1])
+        return func(*args, **(kwargs or {}))
 
 
 def grain(count: int) -> int:

@@ -3,17 +3,18 @@
 import torch
 from torch import Tensor
 
-from commrl.components.products import has_bfloat16
 from commrl.core import keys
 from commrl.core.compiling import has_compiler
+from commrl.core.devices import on_host
 from commrl.core.errors import say_once
 from commrl.core.keys import Key
+from commrl.core.products import has_bfloat16
 from commrl.core.reading import unrecorded
 from commrl.envs import TaskEnv
 from commrl.pipelines.config import Config, names
-from commrl.pipelines.policy.fusion import Fusion
-from commrl.pipelines.policy.graph import run
 from commrl.pipelines.policy.policy import Policy
+from commrl.pipelines.policy.probing import ProbingPolicy
+from commrl.pipelines.speed.fusion import Facts, Fusion
 
 # Agents' steps that a run learns from, at which compiling saves about the time that it takes.
 LONG = 5_000_000
@@ -23,12 +24,12 @@ WIDE = 128  # below this width of memory, bfloat16 is no faster
 
 def fusion_for(policy: Policy, config: Config, env: TaskEnv) -> Fusion | None:
     """It follows from the settings and the machine, never from what is cached."""
-    wanted = config.train.compile
+    wanted, cpu = config.train.compile, env.device.type == "cpu"
     if wanted is None:
         steps = config.schedule_frames * env.n_agents * _passes(config)
-        wanted = steps >= LONG and env.n_agents <= MANY
-    # Liars switch their gradients on and off as they train.
-    if not wanted or env.device.type != "cpu" or config.liars.count:
+        wanted = cpu and steps >= LONG and env.n_agents <= MANY
+    # A gradient liar differentiates each step before it is taken.
+    if not wanted or isinstance(policy, ProbingPolicy):
         return None
     precision = config.train.precision
     if not has_compiler():
@@ -36,14 +37,24 @@ def fusion_for(policy: Policy, config: Config, env: TaskEnv) -> Fusion | None:
         return None
     halved = precision == "bfloat16" or (precision == "auto" and config.model.width >= WIDE)
     observation = env.observation_spec[keys.OBSERVATION].zero()
-    return Fusion(
-        dtype=torch.bfloat16 if halved and has_bfloat16() else torch.float32,
+    facts = Facts(
+        dtype=torch.bfloat16 if cpu and halved and has_bfloat16() else torch.float32,
         agents=env.n_agents,
         obs_size=env.obs_size,
         compact=not isinstance(observation, Tensor),
-        deaths=env.task.deaths,
-        births=env.task.births,
+        deaths=env.task.deaths and on_host(env.device),
+        births=env.task.births or env.window is not None,
         shared=frozenset() if env.task.births else _shared(policy, env),
+    )
+    return Fusion(facts)
+
+
+def captures(config: Config, env: TaskEnv) -> bool:
+    """Whether training runs as CUDA graphs."""
+    return (
+        not on_host(env.device)
+        and env.device.type in ("cuda", "cpu")
+        and config.train.compile is not False
     )
 
 
@@ -57,9 +68,5 @@ def _passes(config: Config) -> float:
 
 def _shared(policy: Policy, env: TaskEnv) -> frozenset[Key]:
     """The carried slots that one step leaves as a single row, expanded over the agents."""
-    graph, now = policy.graph, env.observation_spec.zero()[:2]
-    values = {slot: now[key] for slot, key in graph.inputs.items()}
-    values |= {s: torch.zeros(len(now), env.n_agents, width) for s, width in graph.widths.items()}
-    with torch.no_grad(), torch.random.fork_rng([]):
-        run(graph.nodes, values)
-    return frozenset(slot for slot, key in graph.carried.items() if values[key].stride(1) == 0)
+    values = policy.example(env.shown())
+    return frozenset(s for s, key in policy.graph.carried.items() if values[key].stride(1) == 0)

@@ -1,30 +1,48 @@
 """A module as two compiled functions: its forward pass, and its gradients.
 
-The backward pass is given what the forward pass marked as `kept`, and computes the rest again.
-That is cheaper than storing it all, and leaves few trips through memory.
+The backward pass is given the forward pass's matrix products, and computes the rest again. That is
+cheaper than storing it all, and leaves few trips through memory.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from commrl.core.compiling import Axes, Function, compiled
+from commrl.core.devices import same_draws
 from commrl.core.errors import say_once
 
+WIDE = 32  # narrower layers, such as heads, gain nothing from bfloat16
 # The varying sizes while tracing. They are primes, so as not to be taken for a width.
 _TRACED = {"steps": 211, "rows": 419}
-_keeper: ContextVar[Callable[[Tensor], Tensor] | None] = ContextVar("keeper", default=None)
 
 
-def kept(x: Tensor) -> Tensor:
-    """Mark a value that is too costly to compute twice. Outside `Fused` this does nothing."""
-    keeper = _keeper.get()
-    return x if keeper is None else keeper(x)
+class _Products(TorchFunctionMode):
+    """Makes wide layers multiply in `dtype`, and passes each product through `keep`."""
+
+    def __init__(self, dtype: torch.dtype, keep: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self._dtype, self._keep = dtype, keep
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is functional.linear:
+            return self._linear(*args, **(kwargs or {}))
+        result = func(*args, **(kwargs or {}))
+        return self._keep(result) if func is torch.einsum else result
+
+    def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if len(weight) == 1:  # it then fuses with its neighbours
+            product = (input * weight[0]).sum(-1, keepdim=True)
+        else:
+            dtype = self._dtype if min(weight.shape) >= WIDE else input.dtype
+            product = functional.linear(input.to(dtype).contiguous(), weight.to(dtype))
+            product = self._keep(product).to(input.dtype)
+        return product if bias is None else product + bias
 
 
 class Fused:
@@ -33,8 +51,8 @@ class Fused:
     Its weights and buffers are read at each call, and every other attribute once.
     """
 
-    def __init__(self, module: nn.Module, axes: Axes) -> None:
-        self._module = module
+    def __init__(self, module: nn.Module, axes: Axes, dtype: torch.dtype = torch.float32) -> None:
+        self._module, self._dtype = module, dtype
         named = dict(module.named_parameters()) | dict(module.named_buffers())
         self._names, self.weights = list(named), list(named.values())
         self._inputs, self._axes = len(axes), [*axes, *[None] * len(named)]
@@ -75,7 +93,7 @@ class Fused:
             known.append(x)
             return x.clone()  # which the module may then write into
 
-        with torch.no_grad(), holding(_keeper, keep):
+        with torch.no_grad(), _Products(self._dtype, keep):
             outputs = self._call(tensors)
         return [x.contiguous() for x in (*outputs, *known)]
 
@@ -85,8 +103,9 @@ class Fused:
         def backward(*tensors: Tensor) -> Sequence[Tensor]:
             given = [x.detach().requires_grad_(i in wanted) for i, x in enumerate(tensors[:count])]
             known = iter(tensors[count:-outputs])
-            with torch.enable_grad(), holding(_keeper, lambda x: _Recalled.apply(x, next(known))):
-                results = self._call(given)
+            with torch.enable_grad():
+                with _Products(self._dtype, lambda x: _Recalled.apply(x, next(known))):
+                    results = self._call(given)
                 pairs = zip(results, tensors[-outputs:], strict=True)
                 roots, grads = zip(*(pair for pair in pairs if pair[0].requires_grad), strict=True)
                 found = torch.autograd.grad(
@@ -98,12 +117,12 @@ class Fused:
         count, results = len(examples), self._forward(*examples)
         later = [x.clone() for x in (*results[outputs:], *results[:outputs])]
         names = {size: name for name, size in _TRACED.items()}
-        return backward, examples + later, axes + [names[len(x)] for x in later]
+        return backward, examples + later, axes + [names.get(len(x)) for x in later]
 
     def _examples(self, inputs: Sequence[Tensor]) -> tuple[list[Tensor], list[str | None]]:
         with torch.inference_mode(False):
             examples = [
-                torch.zeros((_TRACED[axis], *x.shape[1:]) if axis else x.shape, dtype=x.dtype)
+                x.new_zeros((_TRACED[axis], *x.shape[1:]) if axis else x.shape)
                 for x, axis in zip([*inputs, *self.weights], self._axes, strict=True)
             ]
         return examples, self._axes
@@ -121,7 +140,7 @@ def _kernel(
         graph = traced("symbolic")
         return lambda *tensors: graph(list(tensors))
 
-    with torch.inference_mode(False), torch.random.fork_rng([]):
+    with torch.inference_mode(False), same_draws(real[0].device):
         graph = traced("real")
     identity = graph.code, [constant.tolist() for constant in graph.buffers()]
     fast = compiled(name, identity, for_any_size, examples, axes)
@@ -135,23 +154,17 @@ def _agree(fast: Function, plain: Function, tensors: Sequence[Tensor]) -> bool:
     """Loosely, since rounding may tip a choice or two. A compiler's fault is rarely subtle."""
     results = []
     for function in (fast, plain):
-        with torch.random.fork_rng([]):
+        with same_draws(tensors[0].device):
             results.append([x.float() for x in function(*tensors)])
     for ours, right in zip(*results, strict=True):
-        sizeable = right.abs() < 1e8  # and not the mark of an illegal action
-        close = (ours - right).abs() <= 0.05 * right.abs().where(sizeable, 0).max() + 1e-6
-        if (sizeable & ~close).sum() > 1 + sizeable.sum() / 10:
+        if not ours.isfinite().equal(right.isfinite()):
             return False
+        sizeable = right.abs() < 1e8  # and not the mark of an illegal action
+        if sizeable.any():
+            far = (ours - right).abs() > 0.05 * right[sizeable].abs().max() + 1e-6
+            if (sizeable & far).sum() > 1 + sizeable.sum() / 10:
+                return False
     return True
-
-
-@contextmanager
-def holding(variable: ContextVar[Any], value: Any) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
 
 
 class _Recalled(torch.autograd.Function):

@@ -1,0 +1,1 @@
+"""Compiled steps and CUDA graphs, applied from outside to any policy."""

@@ -1,0 +1,1 @@
+from commrl.recipes.baselines import talking as parts  # noqa: F401
