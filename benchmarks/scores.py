@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from commrl.pipelines.config import names
+from commrl.recipes import METHODS
 
 COMMRL = Path(sys.executable).with_name("commrl")
 GROUPS = {
@@ -109,7 +110,12 @@ GROUPS = {
             )
         ),
     ],
-    "beacon": [f"{method} beacon --learner {learner}" for method, learner in names.PAIRS],
+    "beacon": [
+        f"{method} beacon --learner {learner}"
+        for method in METHODS
+        for learner in names.LEARNERS
+        if not (method.endswith("gin") and learner in names.MIXING_LEARNERS)
+    ],
 }
 COLUMNS = {
     "return": 3,

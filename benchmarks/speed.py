@@ -23,6 +23,7 @@ from commrl.core import keys
 from commrl.core.errors import InputError
 from commrl.pipelines.config import names, resolve
 from commrl.pipelines.run import Run, RunFolder
+from commrl.recipes import METHODS
 from commrl.recipes.catalog import find_recipe
 
 # Each task at its usual size, then with ten times the agents, then the steps. None: it cannot be.
@@ -91,7 +92,7 @@ def rows(table: str) -> Iterator[tuple[str, str, str, list[dict[str, Any] | None
         usual, *larger = (None if env is None else settings | {"env": env} for env in SIZES[task])
         return [usual, usual and usual | {"train.envs": 10 * ENVS, "q.batch": 320}, *larger]
 
-    for method in names.METHODS if table in ("methods", "teams") else ():
+    for method in METHODS if table in ("methods", "teams") else ():
         if table == "methods":
             yield method, method, TASK, sized(TASK, {})
         else:

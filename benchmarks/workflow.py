@@ -16,8 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from commrl.pipelines.config import names
-from commrl.recipes import api, outputs
+from commrl.recipes import METHODS, api, outputs
 
 COMMRL = Path(sys.executable).with_name("commrl")
 
@@ -64,7 +63,7 @@ def report(folder: Path) -> None:
 
 def agents(folder: Path) -> None:
     """Median microseconds for one agent's whole step, bytes in and out, with all others heard."""
-    cases = [(method, "predator-prey/easy") for method in names.METHODS]
+    cases = [(method, "predator-prey/easy") for method in METHODS]
     team = {}
     for index, (method, task) in enumerate([*cases, ("immac-tarmac", "predator-prey/hard")]):
         run, out = folder / f"run-{index}", folder / f"export-{index}"

@@ -8,10 +8,12 @@ from commrl.components.actors import (
     GaussianActionLikelihood,
     GaussianActor,
 )
+from commrl.components.addressed import PruneGate, other_living
 from commrl.components.aggregators import (
     IC3NetInbox,
     ImportanceAttention,
     ImportanceWeights,
+    KeepLast,
     MeanInbox,
 )
 from commrl.components.channel import BroadcastChannel, to_agents
@@ -32,7 +34,8 @@ from commrl.components.gates import (
     RateShift,
     ThresholdGate,
 )
-from commrl.components.heads import ActionHead, Head, MeanHead, StayInBounds
+from commrl.components.heads import ActionHead, Add, Head, MeanHead, StayInBounds
+from commrl.components.layers import AgentLinear, ObservationLinear, mlp
 from commrl.components.losses import Loss, ObservationGuess, StateGuess, masked_mean
 from commrl.components.novelty import Curiosity, RNDScorer, Salience
 from commrl.components.part import Chain, Part
@@ -44,6 +47,8 @@ __all__ = [
     "ActionHead",
     "ActionLikelihood",
     "ActionScale",
+    "Add",
+    "AgentLinear",
     "BroadcastChannel",
     "CategoricalActor",
     "Chain",
@@ -59,6 +64,7 @@ __all__ = [
     "IC3NetInbox",
     "ImportanceAttention",
     "ImportanceWeights",
+    "KeepLast",
     "LSTMCell",
     "LearnedGate",
     "Loss",
@@ -68,9 +74,11 @@ __all__ = [
     "MixedAttention",
     "ObservationEncoder",
     "ObservationGuess",
+    "ObservationLinear",
     "OpenGate",
     "Part",
     "Projection",
+    "PruneGate",
     "RNDScorer",
     "RandomGate",
     "RateGate",
@@ -84,5 +92,7 @@ __all__ = [
     "TarMACAttention",
     "ThresholdGate",
     "masked_mean",
+    "mlp",
+    "other_living",
     "to_agents",
 ]

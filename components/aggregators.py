@@ -88,3 +88,27 @@ class ImportanceAttention(Chain):
 
     def __init__(self, score: Key = keys.SALIENCE, count_silent: bool = False) -> None:
         super().__init__(ImportanceWeights(score, count_silent), WeightedSum())
+
+
+class KeepLast(Part):
+    """Stand each sender's last message in for one that does not arrive, for up to `most` exchanges.
+
+    It rewrites what was received and `delivered`, so any aggregator can follow it. It also writes
+    `age`: the exchanges since each message arrived, and 0 where there is none.
+    """
+
+    def __init__(self, agents: int, width: int, most: int, key: Key = keys.MESSAGE) -> None:
+        kept = (keys.AGENTS, f"kept_{keys.path(key)[-1]}")
+        heard = [keys.received(key), keys.DELIVERED]
+        super().__init__([*heard, kept], [*heard, keys.AGE, kept], {kept: agents * (width + 1)})
+        self.most = most
+
+    def compute(self, received: Tensor, delivered: Tensor, kept: Tensor) -> tuple[Tensor, ...]:
+        # The last value counts the exchanges for which a message has been known, so 0 means none.
+        kept = kept.unflatten(-1, (delivered.shape[-1], -1))
+        older = kept[..., -1] > 0
+        known = delivered | (older & (kept[..., -1] <= self.most))
+        age = kept[..., -1] * (known & ~delivered)
+        message = received.where(delivered.unsqueeze(-1), kept[..., :-1] * known.unsqueeze(-1))
+        count = ((age + 1) * known).unsqueeze(-1)
+        return message, known, age, torch.cat([message, count], -1).flatten(-2)

@@ -41,7 +41,7 @@ class Meter(Part):
 
     def __init__(self, payload: Sequence[Key], bits: int | None = None) -> None:
         super().__init__([ON_AIR, *payload], [keys.BITS, keys.SEND_RATE])
-        self.bits = bits
+        self.bits, self.on_air = bits, slice(1 + len(payload))  # where that is among its keys
 
     def compute(self, on_air: Tensor, *payload: Tensor) -> tuple[Tensor, Tensor]:
         on_air = on_air.detach()

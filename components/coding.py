@@ -78,6 +78,16 @@ class Quantiser(Coder):
         self.low[:], self.high[:] = ordered.gather(0, best)[0], ordered.flip(0).gather(0, best)[0]
 
 
+class LateQuantiser(Quantiser):
+    """For values in [0, 1] that a method drives towards the levels. Training keeps them whole."""
+
+    def __init__(self, bits: int, width: int) -> None:
+        super().__init__(bits, width, (0, 1))
+
+    def compute(self, packet: Tensor, own: Tensor, own_open: Tensor) -> Tensor:
+        return packet if self.training else super().compute(packet, own, own_open)
+
+
 class Codebook(Coder):
     """Send the number of the nearest of 2^bits whole packets, found by k-means.
 

@@ -29,7 +29,7 @@ class ClipImportance(Part):
         return self.ceiling.where(self.scores & (arrived > self.ceiling) & (arrived != 0), arrived)
 
     def adapt(self, arrived: Tensor, own: Tensor) -> None:
-        self.ceiling[self.scores] = own[:, self.scores].quantile(self.quantile, 0)
+        self.ceiling[self.scores] = own.flatten(0, -2)[:, self.scores].quantile(self.quantile, 0)
 
 
 class Weigh(Part):

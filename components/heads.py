@@ -75,3 +75,15 @@ class ActionHead(Head):
     def compute(self, *inputs: Tensor) -> Tensor:
         legal, *features = inputs
         return super().compute(*features).where(legal, ILLEGAL)
+
+
+class Add(Part):
+    """Add `term` to `key`, such as messages to the actions' values."""
+
+    per_agent = True
+
+    def __init__(self, key: Key, term: Key) -> None:
+        super().__init__([key, term], [key])
+
+    def compute(self, value: Tensor, term: Tensor) -> Tensor:
+        return value + term

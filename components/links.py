@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from commrl.components.packets import BID
-from commrl.components.part import Chain, Part
+from commrl.components.part import Part
 from commrl.core import keys
 from commrl.core.errors import InputError
 
@@ -158,10 +158,3 @@ class Silence(Part):
 
     def compute(self, sent: Tensor, denied: Tensor) -> Tensor:
         return sent * ~denied
-
-
-class Budget(Chain):
-    """At most `senders` speak in an exchange, chosen by bids of `bid_bits` each."""
-
-    def __init__(self, senders: int, bid_bits: int) -> None:
-        super().__init__(BidCost(bid_bits), Arbiter(senders), Silence())

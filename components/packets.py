@@ -81,7 +81,11 @@ class Reach(Part):
 
     def compute(self, *inputs: Tensor) -> tuple[Tensor, Tensor]:
         on_air, own_open, alive, *links = inputs
-        reach = (on_air * alive).mT
+        return self.over((on_air * alive).mT, own_open, alive, links)
+
+    def over(
+        self, reach: Tensor, own_open: Tensor, alive: Tensor, links: Sequence[Tensor]
+    ) -> tuple[Tensor, Tensor]:
         for up in links:
             reach = reach * up
         if self.to_self:
@@ -108,7 +112,10 @@ class Deliver(Part):
         self.to_self = to_self
 
     def compute(self, packet: Tensor, own: Tensor, reach: Tensor) -> Tensor:
-        packet = packet.unsqueeze(-3)
+        packet = self.by_receiver(packet)
         if self.to_self:
-            packet = own.unsqueeze(-3).where(is_own(reach).unsqueeze(-1), packet)
+            packet = self.by_receiver(own).where(is_own(reach).unsqueeze(-1), packet)
         return packet * reach.unsqueeze(-1)
+
+    def by_receiver(self, packet: Tensor) -> Tensor:
+        return packet.unsqueeze(-3)

@@ -28,9 +28,15 @@ class Flag(str):
     """A value as typed on a command line, where text has no quotes to tell it from a number."""
 
 
-def setting(default: Any, help: str, low: float = -math.inf, high: float = math.inf) -> Any:
-    """Declare a dataclass field with its help text and its inclusive range."""
-    return dataclasses.field(default=default, metadata={"help": help, "range": (low, high)})
+def setting(
+    default: Any, help: str, low: float = -math.inf, high: float = math.inf, *, late: bool = False
+) -> Any:
+    """Declare a dataclass field with its help text and its inclusive range.
+
+    A `late` one may also be changed when a trained team is evaluated, attacked or exported.
+    """
+    metadata = {"help": help, "range": (low, high), "late": late}
+    return dataclasses.field(default=default, metadata=metadata)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -61,7 +61,7 @@ def _built_in(name: str) -> tuple[type[Task], Settings]:
 
 
 def make(
-    name: str,
+    name: Any,
     num_envs: int = 1,
     seed: int = 0,
     device: str | torch.device = "cpu",
@@ -72,10 +72,11 @@ def make(
 ) -> TaskEnv:
     """Build `num_envs` copies of a task as one batched TorchRL environment.
 
+    `name` may also be a class or a function that makes an outside task.
     With `compact`, tasks that have wide one-hot observations give them as index and value.
     With `positions`, the agents' places are given too, for a channel with a range.
     """
-    chosen = override(default_options(name), options)
+    chosen = override(default_options(name := finding.name_of(name)), options)
     if not isinstance(num_envs, int) or not 1 <= num_envs <= MAX_ENVS:
         raise InputError(f"num_envs must be a whole number in [1, {MAX_ENVS}], got {num_envs!r}")
     task = build_task(name, chosen, device)

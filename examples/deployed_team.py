@@ -33,13 +33,14 @@ def robot(folder, index, line):
 
 
 def exchange(lines, budget):
-    """Broadcast one round, within any budget of senders. Return the bytes sent."""
+    """Carry one round, within any budget of senders. Return the bytes sent."""
     asked = {index: said for index, line in lines.items() if (said := line.recv())[0]}
     granted = sorted(asked, key=lambda index: -asked[index][1])[:budget]
-    inbox = {index: asked[index][0] for index in granted}
+    sent = {index: asked[index][0] for index in granted}  # a broadcast, or {receiver: payload}
     for index, line in lines.items():
-        line.send((inbox, index in asked and index not in inbox))
-    return sum(map(len, inbox.values()))
+        inbox = {i: x.get(index) if isinstance(x, dict) else x for i, x in sent.items()}
+        line.send((inbox, index in asked and index not in sent))
+    return sum(sum(map(len, x.values())) if isinstance(x, dict) else len(x) for x in sent.values())
 
 
 def main(folder, episodes=100):

@@ -19,35 +19,37 @@ from commrl.pipelines.files import Outputs, as_json
 from commrl.pipelines.messages import figures
 from commrl.pipelines.messages.measuring import measure
 from commrl.pipelines.report.results import read_results
-from commrl.pipelines.run.folder import RunFolder
 from commrl.recipes import api
-from commrl.recipes.api import File
+from commrl.recipes.api import File, Trained
+from commrl.recipes.held import Held
 
 EPISODES = 512
 
 
 def analyse(
-    folder: File,
+    folder: Trained,
     *settings: Mapping[str, Any],
-    partner: File | None = None,
+    partner: Trained | None = None,
     episodes: int | None = None,
     seed: int | None = None,
     team: int = 0,
     out: File | None = None,
     device: str = "cpu",
-    recipe: File | None = None,
-    task: str | None = None,
+    recipe: Any = None,
+    task: Any = None,
 ) -> dict[str, Any]:
     """Write a run's findings, figures and episodes to `out`, and return the findings.
 
     `settings` are as in `api.load`. With a `partner` run, teams mixed from both play too.
     """
-    stored, given = RunFolder(folder), given_names(*settings)
+    stored, given = api.locate(folder), given_names(*settings)
     config, found = api.open_run(stored, recipe, task, {"device": device}, *settings)
     count = min(EPISODES, config.eval.episodes) if episodes is None else episodes
     asked = override(
         config, {"eval.episodes": count, "seed": config.seed if seed is None else seed}
     )
+    if out is None and isinstance(stored, Held):
+        raise InputError("a policy may differ from its run, so name an `out` for its analysis")
     outputs = Outputs(Path(out) if out is not None else stored.analysis.parent, "analysis")
     with ExitStack() as stack:
         frames = stored.read_checkpoint(["history"])["history"]["frames"]
@@ -55,7 +57,7 @@ def analyse(
         stack.enter_context(closing(env))
         other = None
         if partner is not None:
-            if (theirs := RunFolder(partner).read_config()[0].task) != config.task:
+            if (theirs := api.locate(partner).read_config()[0].task) != config.task:
                 raise InputError(f"{partner} was trained on {theirs}, not {config.task}")
             other = api.load(partner, *settings, device=device, recipe=recipe, task=task)[0]
         stack.enter_context(using_threads(config.threads))

@@ -2,6 +2,8 @@
 
 from collections.abc import Collection, Mapping
 from contextlib import ExitStack, closing
+from dataclasses import fields, replace
+from functools import cached_property
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -11,9 +13,9 @@ from commrl.core.errors import InputError
 from commrl.core.reading import Reads, UnreadError
 from commrl.core.settings import flatten, override
 from commrl.envs import TaskEnv
-from commrl.envs.outside.finding import runs_users_code
+from commrl.envs.outside.finding import name_of, runs_users_code
 from commrl.pipelines import run as services
-from commrl.pipelines.config import Config, given_names, link_sections, resolve
+from commrl.pipelines.config import Config, given_names, link_sections, methods, resolve
 from commrl.pipelines.policy import Policy
 from commrl.pipelines.run import Run, RunFolder
 from commrl.pipelines.run.checkpoints import fitting
@@ -22,57 +24,82 @@ from commrl.pipelines.run.history import Clocks
 from commrl.pipelines.run.restoring import assemble, restore, unread_in_evaluation
 from commrl.pipelines.run.room import held_values
 from commrl.recipes.catalog import Recipe, find_recipe
+from commrl.recipes.held import Held, Origin
 
 File = str | Path
 
 CHANGEABLE = ("env", "eval", *link_sections.NAMES)
 
 
+class Summary(dict[str, Any]):
+    """A finished run's last evaluation, with its `folder`."""
+
+    recipe: Any = None
+    task: Any = None
+
+    @cached_property
+    def policy(self) -> Policy:
+        return load(self["folder"], recipe=self.recipe, task=self.task)[0]
+
+
+Trained = File | Policy | Summary
+
+
 def train(
-    method: str,
-    task: str,
+    method: Any,
+    task: Any,
     *settings: Mapping[str, Any],
     out: File | None = None,
-    recipe: File | None = None,
+    recipe: Any = None,
     quiet: bool = False,
     started: Clocks | None = None,
     seconds: float | None = None,
-) -> dict[str, Any]:
-    """Train a new run and return its summary, with its `folder`.
+) -> Summary:
+    """Train a new run and return its summary, which also has the trained `policy`.
 
-    `settings` are as in `resolve`: `train("immac", "beacon", {"gate.rate": 0.1, "seed": 3})`.
-    One that the run never reads is refused. After `seconds`, it saves and raises `Interrupted`.
+    `method` is a name, a `.py` file or a function `parts(config, env)`. `task` is a name, or a
+    class or function that makes one. `settings` are as in `resolve`:
+    `train("immac", "beacon", {"gate.rate": 0.1, "seed": 3})`. One that the run never reads is
+    refused. After `seconds`, it saves and raises `Interrupted`.
     """
-    config = resolve(method, task, *settings)
+    if methods.is_file(method) or not isinstance(method, str):
+        if recipe is not None:
+            raise InputError("a method of your own takes no recipe; define train(run) beside it")
+        recipe = method
+    config = resolve(method, name_of(task), *settings)
     found = find_recipe(config, recipe)
     folder = RunFolder(out) if out is not None else _unused_folder(config)
     options: dict[str, Any] = {"quiet": quiet, "started": started, "seconds": seconds}
-    return start(config, found, folder, given=found.to_check(given_names(*settings)), **options)
+    summary = start(config, found, folder, given=found.to_check(given_names(*settings)), **options)
+    summary.recipe, summary.task = recipe, task
+    return summary
 
 
-def start(config: Config, recipe: Recipe, folder: RunFolder, **options: Any) -> dict[str, Any]:
+def start(config: Config, recipe: Recipe, folder: RunFolder, **options: Any) -> Summary:
     """`train`, for settings that are already resolved. `options` are those of `Run`."""
     if config.liars.frozen_team:
         raise InputError("liars.frozen_team needs a trained team; use `commrl attack DIR`")
-    config = override(config, {"train.schedule_frames": config.schedule_frames})
+    config = override(recipe.typed(config), {"train.schedule_frames": config.schedule_frames})
     return _run(config, recipe, folder, **options)
 
 
 def resume(
-    folder: File,
+    folder: Trained,
     *,
     frames: int | None = None,
     device: str | None = None,
     threads: int | None = None,
-    recipe: File | None = None,
-    task: str | None = None,
+    recipe: Any = None,
+    task: Any = None,
     quiet: bool = False,
     started: Clocks | None = None,
     seconds: float | None = None,
     group: str | None = None,
-) -> dict[str, Any]:
+) -> Summary:
     """Finish a run, or extend its budget to `frames`; its schedules keep their length."""
-    stored = RunFolder(folder)
+    if isinstance(stored := locate(folder), Held):  # training goes on from its checkpoint
+        recipe, task = recipe or stored.origin.recipe, task or stored.origin.task
+        stored = RunFolder(stored.path)
     changes = _given({"frames": frames, "device": device, "threads": threads})
     config, found = open_run(stored, recipe, task, changes)
     if frames is not None and stored.checkpoint.exists():
@@ -81,25 +108,37 @@ def resume(
         if config.frames <= done and config.frames != stored.read_config()[0].frames:
             raise InputError(f"{stored.path} has already run {done:,} frames; ask for more")
     options = {"quiet": quiet, "started": started, "seconds": seconds, "group": group}
-    return _run(config, found, stored, resume=True, **options)
+    summary = _run(config, found, stored, resume=True, **options)
+    summary.recipe, summary.task = recipe, task
+    return summary
 
 
 def load(
-    folder: File,
+    folder: Trained,
     *settings: Mapping[str, Any],
     device: str = "cpu",
-    recipe: File | None = None,
-    task: str | None = None,
+    recipe: Any = None,
+    task: Any = None,
 ) -> tuple[Policy, Config]:
     """A run's policy as of its last checkpoint, and its settings.
 
-    `settings` may change the sections in `CHANGEABLE`: with shared weights, the team's size too.
+    `settings` may change the sections in `CHANGEABLE`, and the method's `late` settings.
+    With shared weights, that includes the team's size.
     """
-    stored = RunFolder(folder)
+    stored = locate(folder)
     config, found = open_run(stored, recipe, task, {"device": device}, *settings)
     policy, config, env = restored(stored, config, found, given_names(*settings))
     env.close()
+    if isinstance(stored, Held):
+        recipe, task = recipe or stored.origin.recipe, task or stored.origin.task
+    policy.origin = Origin(stored.path.resolve(), config, recipe, task)
     return policy, config
+
+
+def locate(trained: Trained) -> RunFolder:
+    """A policy stands for its run, with whatever has been done to it since it was loaded."""
+    trained = trained.policy if isinstance(trained, Summary) else trained
+    return Held(trained) if isinstance(trained, Policy) else RunFolder(trained)
 
 
 def restored(
@@ -120,7 +159,6 @@ def restored(
             raise UnreadError(unread, f"evaluating this {config.method} run")
         config = restore(policy, config, env, folder, recipe.parts)
         on_failure.pop_all()
-    policy.eval()
     return policy, config, env
 
 
@@ -128,22 +166,26 @@ def changed(config: Config, *settings: Mapping[str, Any]) -> Config:
     """A trained run's settings, with changes that its weights allow."""
     changes = {name: value for layer in settings for name, value in flatten(layer).items()}
     config = override(config, changes)
-    if fixed := [name for name in changes if name.partition(".")[0] not in CHANGEABLE]:
-        raise InputError(f"{fixed[0]} is fixed by training; {', '.join(CHANGEABLE)} can change")
+    late = [f"own.{field.name}" for field in fields(config.own) if field.metadata.get("late")]
+    free = [*CHANGEABLE, *late]
+    if fixed := [
+        name for name in changes if name not in free and name.partition(".")[0] not in free
+    ]:
+        raise InputError(f"{fixed[0]} is fixed by training; {', '.join(free)} can change")
     return config
 
 
 def evaluate(
-    folder: File,
+    folder: Trained,
     *settings: Mapping[str, Any],
     episodes: int | None = None,
     seed: int | None = None,
     device: str = "cpu",
-    recipe: File | None = None,
-    task: str | None = None,
+    recipe: Any = None,
+    task: Any = None,
 ) -> dict[str, Any]:
     """Score a run's last checkpoint; by default on the episodes of its own last evaluation."""
-    stored = RunFolder(folder)
+    stored = locate(folder)
     config, found = open_run(stored, recipe, task, {"device": device}, *settings)
     return scores(stored, config, found, given_names(*settings), episodes, seed)
 
@@ -173,16 +215,16 @@ def unread_when_scored(config: Config, recipe: Recipe, given: Collection[str]) -
         return unread_in_evaluation(reads, policy, config, env)
 
 
-def _run(config: Config, recipe: Recipe, folder: RunFolder, **options: Any) -> dict[str, Any]:
+def _run(config: Config, recipe: Recipe, folder: RunFolder, **options: Any) -> Summary:
     with Run(config, recipe.parts, folder, recipe=recipe.file, **options) as run:
         recipe.train(run)
-    return run.summary() | {"folder": str(folder.path)}
+    return Summary(run.summary(), folder=str(folder.path))
 
 
 def open_run(
     folder: RunFolder,
-    recipe: File | None,
-    task: str | None,
+    recipe: Any,
+    task: Any,
     changes: Mapping[str, Any],
     *settings: Mapping[str, Any],
 ) -> tuple[Config, Recipe]:
@@ -191,6 +233,9 @@ def open_run(
     A user's own recipe and task must be named again.
     """
     config, needed = folder.read_config()
+    if isinstance(folder, Held):
+        recipe, task = recipe or folder.origin.recipe, task or folder.origin.task
+    task = None if task is None else name_of(task)
     if task is None and runs_users_code(config.task):
         raise InputError(
             f"{folder.path} was made on the task {config.task!r}, and opening a run never imports "
@@ -201,14 +246,17 @@ def open_run(
     if needed is not None and recipe is None:
         raise InputError(
             f"{folder.path} was made with the recipe {needed!r}, and opening a run never imports "
-            "code by itself. If you trust that file, name it with --recipe FILE."
+            "code by itself. If you trust that file, name it with --recipe FILE, or in Python "
+            "pass it as `recipe`."
         )
     if needed is None and recipe is not None:
         raise InputError(f"{folder.path} was made with a built-in recipe; leave out --recipe")
-    if recipe is not None:
+    if isinstance(recipe, str | Path):
         folder.require_recipe(Path(recipe))
-    config = changed(override(config, changes), *settings)
-    return config, find_recipe(config, recipe)
+    found = find_recipe(config, recipe)
+    if isinstance(folder, Held):
+        found = replace(found, parts=folder.builder(found.parts))
+    return changed(override(found.typed(config), changes), *settings), found
 
 
 def _given(changes: Mapping[str, Any]) -> dict[str, Any]:

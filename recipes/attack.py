@@ -19,7 +19,7 @@ from commrl.pipelines.run.restoring import restore
 from commrl.pipelines.run.settling import with_mode
 from commrl.pipelines.stopping import Interrupted
 from commrl.recipes import api
-from commrl.recipes.api import File
+from commrl.recipes.api import File, Trained
 from commrl.recipes.catalog import Recipe, stand_still
 
 FORMAT = 1
@@ -43,15 +43,15 @@ class AttackFolder(Folder):
 
 
 def attack(
-    folder: File,
+    folder: Trained,
     *settings: Mapping[str, Any],
     out: File,
     liars: int = 1,
     frames: int = FRAMES,
     seed: int | None = None,
     device: str = "cpu",
-    recipe: File | None = None,
-    task: str | None = None,
+    recipe: Any = None,
+    task: Any = None,
     quiet: bool = False,
 ) -> dict[str, Any]:
     """Set every kind of liar on a frozen team, and return the report that `out` also gets.
@@ -59,14 +59,14 @@ def attack(
     A learned liar trains for `frames`, as a run of its own under `out`. If the team has a defence,
     or `settings` give it one, each liar meets it too, and another is trained against it.
     """
-    team, target = RunFolder(folder), AttackFolder(out)
+    team, target = api.locate(folder), AttackFolder(out)
     trained, found = api.open_run(team, recipe, task, {"device": device})
     changes = {name: value for layer in settings for name, value in flatten(layer).items()}
     if fixed := {"liars.kind", "liars.count", "liars.frozen_team"} & set(changes):
         raise InputError(f"an attack sets {min(fixed)} itself; --liars F says how many lie")
     config = api.changed(trained, changes, {"liars.count": liars})
     config = override(config, {"frames": frames} | ({} if seed is None else {"seed": seed}))
-    if config.method == "silent" or not config.liars.count:
+    if not (config.liars.count and _talks(config, found)):
         raise InputError("an attack needs a team that talks, and at least one liar")
     if not target.is_free():
         raise InputError(f"{target.path} is already in use; choose another --out")
@@ -98,6 +98,11 @@ def attack(
         report = {"format": FORMAT, "settings": as_record(config), "liars": rows} | _verdict(rows)
         write_json(target.marker, report)
     return report
+
+
+def _talks(config: Config, recipe: Recipe) -> bool:
+    with seeding.borrowed_generators(), closing(seeding.make_env(config, 1)) as env:
+        return recipe.parts(config, env).receiver is not None
 
 
 def _is_defended(config: Config, recipe: Recipe) -> bool:
@@ -158,7 +163,8 @@ def _train_liar(
 
 
 def _require_same(team: RunFolder, config: Config, out: RunFolder) -> None:
-    same = override(out.read_config()[0], {"device": config.device}) == config
+    stored = override(out.read_config()[0], {"device": config.device})
+    same = as_record(stored) == as_record(config)
     if same and out.checkpoint.exists():
         ours, theirs = (run.read_checkpoint(["policy"])["policy"] for run in (team, out))
         # Thresholds were settled and the link may differ, but no weight has moved.

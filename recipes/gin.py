@@ -3,17 +3,38 @@
 python recipes/gin.py [TASK] [--gin.eta 0.3 ...]
 """
 
+from typing import Any
+
 from commrl.components import Chain, Consensus, GaussianConsensus, ReportGenerator, Synchrony
+from commrl.core.errors import InputError
 from commrl.envs import TaskEnv
 from commrl.pipelines.config import Config
 from commrl.pipelines.policy import Parts, build
 from commrl.recipes.cli.main import run_script
+
+DEFAULTS: list[dict[str, Any]] = [
+    {"message": {"source": "memory", "width": 12, "rounds": 2}, "gate.kind": "learned"},
+    {"gin.gain": 3, "pg.returns": "own"},
+    {"when": {"task": "spread blocker beacon"}, "learner": "reinforce"},
+    {"when": {"task": "combat/* smac/* smacv2/*"}, "learner": "mappo"},
+    # Many cars' untrained reports swamp the memory.
+    {"when": {"task": "traffic-junction/medium traffic-junction/hard"}, "message.remember": False},
+]
+PAPER = {
+    "model.shared": False,
+    "message.width": 16,
+    "gin": {"centred": False, "update_each_round": True},
+}
 
 
 def parts(config: Config, env: TaskEnv) -> Parts:
     gin, width, rounds = config.gin, config.message_width, config.message.rounds
     encoder, memory = build.senses(config, env), build.memory(config, env, inbox=width)
     agents, gaussian = build.weight_sets(config, env), gin.reports == "gaussian"
+    if gaussian and width % 2:
+        raise InputError("gin.reports gaussian needs an even message.width")
+    if config.message.source != "memory":
+        raise InputError(f"{config.method} reports from its memory; message.source cannot change")
     speaker = ReportGenerator(
         config.model.width, width, agents, centred=gin.centred, spread=gin.spread
     )

@@ -11,24 +11,23 @@ from commrl.pipelines.export.writing import deployed, write_export
 from commrl.pipelines.files import replacing
 from commrl.pipelines.render.drawing import write_gif
 from commrl.pipelines.render.recording import record
-from commrl.pipelines.run.folder import RunFolder
 from commrl.pipelines.run.restoring import assemble, fitted_weights
 from commrl.recipes import api
-from commrl.recipes.api import File
+from commrl.recipes.api import File, Trained
 
 
 def render(
-    folder: File,
+    folder: Trained,
     *settings: Mapping[str, Any],
     out: File,
     seed: int | None = None,
-    recipe: File | None = None,
-    task: str | None = None,
+    recipe: Any = None,
+    task: Any = None,
 ) -> int:
     """Draw the episode that `seed` picks, under `settings` as in `api.load`. Return its steps."""
     if (path := Path(out)).suffix.lower() != ".gif":
         raise InputError(f"--out must name a .gif file, got {out}")
-    stock = RunFolder(folder).read_config()[0].task.startswith("pettingzoo/")
+    stock = api.locate(folder).read_config()[0].task.startswith("pettingzoo/")
     drawn = {"env.render_mode": "rgb_array"} if stock else {}
     policy, config = api.load(folder, drawn, *settings, recipe=recipe, task=task)
     moments = record(
@@ -41,17 +40,17 @@ def render(
 
 
 def export(
-    folder: File,
+    folder: Trained,
     *settings: Mapping[str, Any],
     out: File,
-    recipe: File | None = None,
-    task: str | None = None,
+    recipe: Any = None,
+    task: Any = None,
 ) -> dict[str, Any]:
     """Write one agent's models, or each agent's if they differ, and return the manifest.
 
     `settings` may change the team's size, the channel's coding and budget, and the defence.
     """
-    stored = RunFolder(folder)
+    stored = api.locate(folder)
     asked, found = api.open_run(stored, recipe, task, {"device": "cpu"}, *settings)
     # Codes, thresholds and defences are fitted over the whole link, just as `eval` fits them.
     team, config, env = api.restored(stored, asked, found, given_names(*settings))

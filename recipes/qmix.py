@@ -1,4 +1,4 @@
-"""QMIX: replay whole episodes, and mix the agents' values into the team's.
+"""QMIX: replay episodes, and mix the agents' values into the team's.
 
 python recipes/qmix.py [METHOD TASK] [--q.batch 64 ...]
 """
@@ -17,10 +17,14 @@ from commrl.recipes.cli.main import run_script
 
 
 def train(run: Run, mixer: nn.Module | None = None) -> None:
+    config, mixer = run.config, mixer or ScaledQMixer(run.env, run.config.q.mixer)
+    replay(run, EpisodeQLoss(run.policy, mixer, config.train, config.q))
+
+
+def replay(run: Run, loss: EpisodeQLoss) -> None:
     config, env, policy = run.config, run.env, run.policy
     buffer = EpisodeBuffer(env, config.q.buffer, config.q.batch, config.train.max_steps)
     collector = EpisodeCollector(env, policy, config.train.max_steps)
-    loss = EpisodeQLoss(policy, mixer or ScaledQMixer(env, config.q.mixer), config.train, config.q)
     updater = Updater(loss, config.optim)
 
     for episodes in run.collections(collector, buffer=buffer, loss=loss, updater=updater):

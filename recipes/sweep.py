@@ -63,6 +63,7 @@ def sweep(
     def unread(config: Config, file: Path | None, names: set[str]) -> set[str]:
         """This builds all that the run will, so that nothing starts unless all can."""
         recipe, run = find_recipe(config, file), RunFolder(folder.path / "unused")
+        config = recipe.typed(config)
         return unread_in_training(config, recipe.parts, recipe.train, run, recipe.to_check(names))
 
     study = read_study(Path(file), size, unread, folder.path)
@@ -98,7 +99,7 @@ def work(job: Job, folder: Path, device: str, seconds: float | None) -> None:
     options["group"] = f"{job.label} on {job.arena}"
     if not run.config.exists():
         config = (
-            config_from(job.record) if job.record else resolve(job.method, job.task, job.settings)
+            config_from(job.record) if job.record else resolve(job.source, job.task, job.settings)
         )
         config = override(config, {"seed": job.seed, "device": device})
         api.start(config, find_recipe(config, job.recipe), run, **options)
@@ -139,7 +140,7 @@ def _is_done(job: Job, folder: Path) -> bool:
 
 def _config_of(job: Job, folder: StudyFolder) -> Config:
     """The settings that most of its seeds already have, so that a changed default mixes nothing."""
-    fresh, stored = resolve(job.method, job.task, job.settings), []
+    fresh, stored = resolve(job.source, job.task, job.settings), []
     placed = {"seed": fresh.seed, "device": fresh.device, "threads": fresh.threads}
     for path in sorted((folder.path / job.group).glob("seed-*/config.json")):
         with suppress(InputError):  # its worker will report it
@@ -154,7 +155,8 @@ def _with_possible_stress(study: Study, configs: list[Config]) -> list[Job]:
     jobs, idle = [], {option_of(name) for name, _ in study.variants[0].stress}
     idle = set() if study.default_stress else idle
     for job, config in zip(study.variants, configs, strict=True):
-        on_cpu, recipe = override(config, {"device": "cpu"}), find_recipe(config, job.recipe)
+        recipe = find_recipe(config, job.recipe)
+        on_cpu = override(recipe.typed(config), {"device": "cpu"})
         changes, possible = _stresses(job, config), []
         for stress in job.stress:
             try:

@@ -3,9 +3,10 @@
 import torch
 
 from commrl.core import keys
-from commrl.pipelines.config import names, resolve
+from commrl.pipelines.config import methods, names, resolve
 from commrl.pipelines.learning import (
     EpisodeQLoss,
+    IndependentQLoss,
     MAPPOLoss,
     ReinforceLoss,
     ScaledQMixer,
@@ -16,9 +17,15 @@ from commrl.pipelines.learning.playing import play
 from commrl.pipelines.policy.link import connect
 from commrl.pipelines.run import RunFolder, seeding
 from commrl.recipes import api
-from commrl.recipes.catalog import METHODS
 
-PAIRS = names.PAIRS
+METHODS = {name: methods.find_method(name).parts for name in methods.shipped()}
+# GIN refuses a team reward.
+PAIRS = [
+    (method, learner)
+    for method in METHODS
+    for learner in names.LEARNERS
+    if not (method.endswith("gin") and learner in names.MIXING_LEARNERS)
+]
 SMALL = {
     "model.width": 12,
     "train.envs": 6,
@@ -65,6 +72,8 @@ def collected(method, task, *settings):
 
 def loss_for(config, env, policy):
     torch.manual_seed(1)
+    if config.learner == "iql":
+        return IndependentQLoss(policy, config.train, config.q)
     if config.value_based:
         return EpisodeQLoss(policy, ScaledQMixer(env, 8), config.train, config.q)
     if config.learner in ("mappo", "ippo"):

@@ -1,3 +1,4 @@
+import ast
 import json
 import os
 import re
@@ -6,6 +7,7 @@ import subprocess
 import sys
 import sysconfig
 import zipfile
+from graphlib import TopologicalSorter
 
 import pytest
 
@@ -73,3 +75,20 @@ def test_the_wheel_is_whole_and_runs_outside_the_checkout(root, tmp_path):
     )
     assert printed.startswith(str(site))
     assert json.loads((tmp_path / "run" / "summary.json").read_text())["length"] == 8
+
+
+def test_no_file_imports_itself_in_a_circle(root):
+    files = [path for folder in ALLOWED for path in (root / folder).rglob("*.py")]
+    named = {
+        ".".join(["commrl", *path.relative_to(root).with_suffix("").parts]).removesuffix(
+            ".__init__"
+        ): path
+        for path in files
+    }
+    imports = {name: set() for name in named}
+    for name, path in named.items():
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            for alias in node.names if isinstance(node, ast.ImportFrom) else ():
+                inner = f"{node.module}.{alias.name}"
+                imports[name] |= {inner if inner in named else node.module} & named.keys()
+    assert len(list(TopologicalSorter(imports).static_order())) == len(named) > 100

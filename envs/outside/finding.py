@@ -27,6 +27,29 @@ _TRUSTED = re.compile(
     rf"|gymnasium/((lbforaging|rware|highway_env|mobile_env):)?{_GYM_ID}"
 )
 _OURS = Path(__file__).parent
+_given: dict[str, Callable[..., Any]] = {}  # factories that cannot be imported, by name
+
+
+def name_of(task: Any) -> str:
+    """A task's name. A class or a function can be found by it from now on, in this process."""
+    if isinstance(task, str):
+        return task
+    if not callable(task):
+        raise InputError(
+            f"a task is a name, a class or a function that makes one, not a {type(task).__name__}"
+        )
+    named = getattr(task, "func", task)
+    module, own = str(named.__module__), getattr(named, "__name__", type(named).__name__)
+    name = re.sub(r"[^\w.:]", "", f"{module}:{own}")
+    _given.pop(name, None)
+    if module == "__main__" or getattr(sys.modules.get(module), own, None) is not task:
+        _given[name] = task
+    return name
+
+
+def is_importable(name: str) -> bool:
+    """Whether another process could make this task."""
+    return name not in _given
 
 
 def is_outside(name: str) -> bool:
@@ -119,6 +142,8 @@ class Source:
 
     def _factory(self) -> tuple[Callable[..., Any], Any]:
         """What to call, and the function or class whose signature tells its options."""
+        if self.name in _given:
+            return _given[self.name], _given[self.name]
         family, _, rest = self.name.partition("/") if "/" in self.name else ("", "", self.name)
         if runs_users_code(self.name) and (here := str(Path.cwd())) not in sys.path:
             sys.path.append(here)

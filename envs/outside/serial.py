@@ -13,7 +13,7 @@ from commrl.core.devices import usable_cores
 from commrl.envs.outside.base import OutsideTask, require_limits
 from commrl.envs.outside.copies import Calls, Copies, Workers
 from commrl.envs.outside.description import Description
-from commrl.envs.outside.finding import Source
+from commrl.envs.outside.finding import Source, is_importable
 from commrl.envs.outside.game import Game, blank
 from commrl.envs.outside.options import Adapting
 from commrl.envs.outside.trying import Trial, try_out
@@ -96,6 +96,8 @@ class SerialTask(OutsideTask):
     def _workers(self, count: int) -> int:
         if self.options.workers is not None:
             return int(self.options.workers)
+        if not is_importable(self.source.name):
+            return 0
         if self._sample.slow:  # it waits on a game in another process, so cores are no limit
             return max(count, usable_cores())
         slow = self._seconds > SLOW_STEP * self._steps and min(count, usable_cores()) > 1

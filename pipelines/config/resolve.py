@@ -14,31 +14,35 @@ from commrl import envs
 from commrl.core.errors import InputError, unknown_name
 from commrl.core.settings import as_record, flatten, override
 from commrl.pipelines.config import names
+from commrl.pipelines.config.methods import Rules, find_method
 from commrl.pipelines.config.schema import Config
 from commrl.pipelines.config.sections import contradicted
 
 MAX_FILE_BYTES = 1_000_000
 
 
-def resolve(method: str, task: str, *changes: Mapping[str, Any]) -> Config:
-    """Apply the tuned defaults, then each of `changes` in turn, by dotted or nested name.
+def resolve(method: Any, task: str, *changes: Mapping[str, Any]) -> Config:
+    """Apply the task's defaults and the method's, then each of `changes`, by dotted or nested name.
 
-    `changes` may also choose the `learner` and the `preset`.
+    `method` is as in `find_method`. `changes` may also choose the `learner` and the `preset`.
     """
-    layers = [flatten(layer) for layer in changes]
-    identity = {"method": method, "task": task, "preset": "tuned"}
+    found, layers = find_method(method), [flatten(layer) for layer in changes]
+    identity = {"method": found.name, "task": task, "preset": "tuned"}
     for layer in layers:
         identity |= {name: str(layer.pop(name)) for name in ("learner", "preset") if name in layer}
         for name in ("method", "task"):
             if (value := layer.pop(name, identity[name])) != identity[name]:
                 raise InputError(f"the settings are for {name} {value!r}, not {identity[name]!r}")
+    shared, paper = _rules(), identity["preset"] == "paper"
+    rules = [*shared["tune"], *found.defaults, *([*shared["paper"], *found.paper] if paper else [])]
     if "learner" not in identity:
-        identity["learner"] = list(_matching("choose", identity))[-1]["learner"]
-    base = untuned(identity)
+        choosing = [rule for rule in rules if "learner" in rule]
+        identity["learner"] = list(_matching(choosing, identity))[-1]["learner"]
     merged: dict[str, Any] = {}
-    for layer in [*_matching("tune", identity), *layers]:
+    for layer in [*_matching([*rules, *shared["require"]], identity), *layers]:
         merged |= _displaced(layer) | layer
-    config = override(base, merged)
+    merged.pop("learner", None)
+    config = override(replace(untuned(identity), own=found.own()), merged)
     if config.learner in names.PPO_LEARNERS.values():  # so that the name always tells the critic
         config = replace(config, learner=names.PPO_LEARNERS[config.pg.critic])
     try:
@@ -64,11 +68,11 @@ def option_of(name: str) -> str:
 
 def untuned(identity: Mapping[str, str]) -> Config:
     """The plain defaults for a method, task, learner and preset."""
-    known = {"method": names.METHODS, "learner": names.LEARNERS, "preset": names.PRESETS}
+    known = {"learner": names.LEARNERS, "preset": names.PRESETS}
     for kind, choices in known.items():
         if identity[kind] not in choices:
             raise unknown_name(kind, identity[kind], choices)
-    chosen: dict[str, Any] = {kind: identity[kind] for kind in (*known, "task")}
+    chosen: dict[str, Any] = {kind: identity[kind] for kind in names.IDENTITY}
     return Config(**chosen, env=envs.default_options(identity["task"]))
 
 
@@ -95,8 +99,10 @@ def _rules() -> dict[str, list[dict[str, Any]]]:
     return tomllib.loads((resources.files(__package__) / "defaults.toml").read_text("utf-8"))
 
 
-def _matching(table: str, identity: Mapping[str, str]) -> Iterator[dict[str, Any]]:
-    for rule in _rules()[table]:
+def _matching(rules: Rules, identity: Mapping[str, str]) -> Iterator[dict[str, Any]]:
+    for rule in rules:
+        for name in rule.get("when", {}).keys() - identity.keys():
+            raise unknown_name("condition in `when`", name, identity)
         if all(
             any(fnmatchcase(identity[name], pattern) for pattern in patterns.split())
             for name, patterns in rule.get("when", {}).items()

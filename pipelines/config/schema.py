@@ -1,6 +1,7 @@
 """Every setting of a run, in one frozen object."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from commrl.core.errors import InputError
 from commrl.core.settings import OpenSettings, Settings, setting
@@ -36,30 +37,13 @@ class Config(Settings):
     ppo: sections.PPO = field(default_factory=sections.PPO)
     eval: sections.Eval = field(default_factory=sections.Eval)
     log: sections.Log = field(default_factory=sections.Log)
-    own: OpenSettings = field(default_factory=OpenSettings)  # whatever a user's recipe reads
+    own: Any = field(default_factory=OpenSettings)  # the method's or the recipe's own
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.method != "silent" and not self.source_width:
-            raise InputError("message.source observation needs a model.embedding above 0")
-        if self.method in names.SYNCHRONY_METHODS and self.message.source != "memory":
-            raise InputError(f"{self.method} reports from its memory; message.source cannot change")
-        if self.method in names.SYNCHRONY_METHODS and (
-            self.value_based or self.pg.returns == "team"
-        ):
-            source = f"the {self.learner} learner" if self.value_based else "pg.returns team"
-            raise InputError(
-                f"{self.method} cannot learn under {source}: synchrony sums to zero, so it cancels "
-                "in a team reward. Use --learner reinforce, mappo or ippo, with --pg.returns own."
-            )
-        if self.method in names.SYNCHRONY_METHODS:
-            if self.gin.reports == "gaussian" and self.message_width % 2:
-                raise InputError("gin.reports gaussian needs an even message.width")
-        elif self.defence.score == "rule":
-            raise InputError(f"defence.score rule needs GIN's reports, which {self.method} lacks")
         if self.liars.count and self.liars.kind == "gradient" and not self.hears_at_once:
             raise InputError("a gradient liar needs messages that reach the same step's action")
-        if self.value_bits and self.channel.codebook:
+        if self.channel.bits and self.channel.codebook:
             raise InputError("channel.codebook replaces bits per value; set channel.bits to none")
         if self.gate.bits is not None and self.channel.budget is not None:
             raise InputError("give gate.bits or channel.budget, not both")
@@ -69,12 +53,6 @@ class Config(Settings):
         """Whether a message can change the action of the step in which it is sent."""
         reaches_memory = self.message.remember and self.message.source != "memory"
         return not self.channel.delay and (self.message.to_head or reaches_memory)
-
-    @property
-    def value_bits(self) -> int | None:
-        """Bits per value sent, if values are rounded."""
-        discrete = self.method in names.SYNCHRONY_METHODS and self.gin.reports == "discrete"
-        return self.channel.bits or (1 if discrete else None)
 
     @property
     def value_based(self) -> bool:

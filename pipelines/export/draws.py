@@ -22,12 +22,14 @@ class Draws(TorchFunctionMode):
         if func not in (torch.rand, torch.randn, torch.rand_like, torch.randn_like):
             return func(*args, **(kwargs or {}))
         shape = args if isinstance(args[0], int) else getattr(args[0], "shape", args[0])
-        first = self._take(shape[-1])
+        first = self._take(shape)
         if func in (torch.rand, torch.rand_like):
             return first.clone()
         # Box and Muller's transform.
-        return (-2 * (1 - first).log()).sqrt() * (2 * math.pi * self._take(shape[-1])).cos()
+        return (-2 * (1 - first).log()).sqrt() * (2 * math.pi * self._take(shape)).cos()
 
-    def _take(self, count: int) -> Tensor:
-        self.used += count
-        return self.uniform[..., self.used - count : self.used]
+    def _take(self, shape: Any) -> Tensor:
+        own = shape[self.uniform.ndim - 1 :]
+        self.used += (count := math.prod(own))
+        taken = self.uniform[..., self.used - count : self.used]
+        return taken.reshape(*taken.shape[:-1], *own).expand(shape)

@@ -4,6 +4,8 @@ agent = Agent("export", index=0)
 payload = agent.send(observation, alive)   # bytes, or None if it stays silent
 ...                                        # with more rounds: payload = agent.reply(inbox)
 action = agent.act(inbox)                  # inbox: {sender's index: payload}
+
+If messages are addressed, `send` and `reply` give {receiver's index: bytes} instead.
 """
 
 import json
@@ -20,7 +22,7 @@ import numpy as np
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or onnxruntime reports its use to Microsoft
 import onnxruntime
 
-FORMAT = 1
+FORMAT = 2
 _POWERS = 1 << np.arange(16, dtype=np.int32)
 
 
@@ -37,6 +39,8 @@ class Agent:
         self._arrays: list[Any] = []  # older onnxruntimes do not keep what is bound alive
         stages = [Path(folder, manifest["models"][index], s["name"]) for s in manifest["stages"]]
         self._stages = list(map(self._bound, stages, manifest["stages"]))
+        if "index" in self._values:
+            self._values["index"][0] = index
         self._others = [other for other in range(manifest["agents"]) if other != index]
         channels = np.array(manifest["channels"])
         self._audible = channels[self._others] == channels[index]
@@ -65,7 +69,7 @@ class Agent:
         """Forget the episode, but not what a defence has learned about the other agents."""
         self.memory[: self.manifest["memory"]["cleared"]] = 0
 
-    def send(self, observation: Any, alive: Any = None, action_mask: Any = None) -> bytes | None:
+    def send(self, observation: Any, alive: Any = None, action_mask: Any = None) -> Any:
         """Begin a step. `alive` covers the whole team; by default all live, and all is legal."""
         values = self._values
         _fill(values["observation"], np.asarray(observation, np.float32), "observation")
@@ -90,7 +94,7 @@ class Agent:
         np.logical_and(self._audible, living, out=values["alive"])
         return self._speak()
 
-    def reply(self, inbox: Mapping[int, bytes], denied: bool = False) -> bytes | None:
+    def reply(self, inbox: Mapping[int, bytes], denied: bool = False) -> Any:
         """Hear one round and speak in the next. `denied`: a budget refused the last payload."""
         if not 0 < self._stage < self.rounds:
             raise RuntimeError(f"a step is send, {max(0, self.rounds - 1)} × reply, and act")
@@ -128,9 +132,15 @@ class Agent:
         self._stage += 1
         session.run_with_iobinding(binding)
 
-    def _speak(self) -> bytes | None:
+    def _speak(self) -> Any:
         self._run()
-        return pack(self._values["packet"], self._message) if self._values["sent"][0] else None
+        packet, sent = self._values["packet"], self._values["sent"]
+        if not self._message.get("addressed"):
+            return pack(packet, self._message) if sent[0] else None
+        living = zip(self._others, self._values["alive"], strict=True)
+        return {
+            to: pack(packet[to], self._message) for to, alive in living if alive and sent[to, 0]
+        }
 
     def _hear(self, inbox: Mapping[int, bytes], denied: bool) -> None:
         """A payload that is missing, of the wrong size or not finite counts as lost."""

@@ -1,17 +1,20 @@
 """A team's graph, cut at the channel into the stages that one agent runs.
 
 The agent is the only receiver, and the first of the senders. A part that reads the channel sees
-all N senders, and any other sees this agent alone.
+all N senders, and any other sees this agent alone. If a user's part can tell that from the real
+thing, it runs as in a whole team whose members are all this agent, and the agent's row is kept.
 """
 
 import copy
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from commrl.components import ActionScale, ObservationEncoder
+from commrl.components.addressed import AddressedMeter
 from commrl.components.channel import Meter
 from commrl.components.coding import Coder
 from commrl.components.layers import AgentLinear
@@ -25,7 +28,7 @@ from commrl.core.keys import Key
 from commrl.envs import TaskEnv
 from commrl.pipelines.export.draws import Draws
 from commrl.pipelines.policy import Policy
-from commrl.pipelines.policy.graph import Node
+from commrl.pipelines.policy.graph import Node, is_ours
 from commrl.pipelines.policy.teams import one_team
 
 MAX_DRAWS = 1 << 16
@@ -59,7 +62,7 @@ def only_agent(policy: Policy, agent: int, team: int) -> Policy:
         for name, usual in list(verdict.named_buffers()):
             senders = [agent, *(other for other in range(len(usual)) if other != agent)]
             setattr(verdict, name, usual[agent, senders][None])
-    return policy.requires_grad_(False)
+    return policy.requires_grad_(False).eval()
 
 
 class Agent:
@@ -80,7 +83,8 @@ class Agent:
             return [node for node in graph.nodes if isinstance(node.module, kind)]
 
         self.meters, self.reaches, self.deliveries = each(Meter), each(Reach), each(Deliver)
-        self.arbiters = each(Arbiter)
+        self.arbiters, self.addressed = each(Arbiter), bool(each(AddressedMeter))
+        self.in_team: dict[Node, bool] = {}
         # The link itself, and a budget's arbiter, are outside the agent.
         outside = [*self.reaches, *self.deliveries, *self.arbiters]
         inside = copy.copy(graph)
@@ -110,6 +114,7 @@ class Agent:
         self.examples: list[dict[str, Tensor]] = []
         self.handed: list[Values] = []
         values: Values = {}
+        extra = {"uniform": torch.zeros(MAX_DRAWS), "index": torch.tensor([others])}
         for index in range(rounds + 1):
             example = {"alive": torch.ones(others, dtype=torch.bool)} if rounds else {}
             if index == 0:
@@ -118,12 +123,12 @@ class Agent:
                 example["memory"] = torch.zeros(sum(self.memory.values()))
             else:
                 packet = self.outputs(index - 1, values)["packet"]
-                example["packets"] = packet.new_zeros(others, len(packet))
+                example["packets"] = packet.new_zeros(others, packet.shape[-1])
                 example["delivered"] = torch.ones(others, dtype=torch.bool)
                 if self.arbiters:
                     example["denied"] = torch.zeros(1, dtype=torch.bool)
             self.examples.append(example)
-            self.run(index, values, example | {"uniform": torch.zeros(MAX_DRAWS)})
+            self.run(index, values, example | extra)
             later = [slot for nodes in self.nodes[index + 1 :] for n in nodes for slot in n.reads]
             later += [
                 s
@@ -137,6 +142,8 @@ class Agent:
                 example["scratch"] = _joined(self.handed[index - 1].values())
             if self.draws:
                 example["uniform"] = torch.zeros(self.draws)
+            if self.addressed or any(self.in_team.values()):
+                example["index"] = extra["index"].clone()
 
     def run(self, index: int, values: Values, inputs: dict[str, Tensor]) -> None:
         """Add stage `index`'s results to `values`, which holds what the stage before handed on."""
@@ -150,17 +157,60 @@ class Agent:
         else:
             self._receive(index - 1, values, inputs, everyone)
         for node in self.nodes[index]:
-            hears = any(keys.path(slot)[0] == "channel" for slot in node.reads)
+            hears = any(map(_is_heard, node.reads))
             values[graph.alive] = everyone if hears else me
             if absent := [slot for slot in node.reads if slot not in values]:
                 name = type(node.module).__name__
                 raise InputError(f"cannot export {name}, which reads {keys.name(absent[0])}")
-            first = self.first_draw.setdefault(node, self.draws)
+            given, first = (
+                [values[slot] for slot in node.reads],
+                self.first_draw.setdefault(node, self.draws),
+            )
+            if node not in self.in_team:
+                self.in_team[node] = not is_ours(node.module) and self._can_tell(node, given)
             with Draws(inputs.get("uniform", me)[None], first) as draws:
-                results = as_tuple(node.function(*[values[slot] for slot in node.reads]))
+                if self.in_team[node]:
+                    results = self._in_team(node, given, everyone, inputs["index"])
+                else:
+                    results = _alone(node, given)
             self.draws = max(self.draws, draws.used)
-            for slot, result in zip(node.writes, results, strict=True):
-                values[slot] = result if len(result) == 1 else result[:1]
+            values |= zip(node.writes, results, strict=True)
+
+    def _in_team(
+        self, node: Node, given: list[Tensor], alive: Tensor, index: Tensor
+    ) -> list[Tensor]:
+        slots = torch.arange(self.agents)
+        # For each slot its place among the senders, of whom this agent is the first; and back.
+        places = (slots + (slots < index)) * (slots != index)
+        senders = torch.cat([index, slots[:-1] + (slots[:-1] >= index)])
+
+        def spread(slot: Key, value: Tensor) -> Tensor:
+            if slot == self.policy.graph.alive:
+                return alive.expand(self.agents, 1).index_select(0, places)
+            if _is_heard(slot):
+                return value.index_select(1, places)
+            return value.expand(self.agents, *value.shape[1:])
+
+        results = as_tuple(node.function(*map(spread, node.reads, given)))
+        own = (x if len(x) == 1 else x.index_select(0, index) for x in results)
+        pairs = zip(node.writes, own, strict=True)
+        return [x.index_select(1, senders) if _is_heard(slot) else x for slot, x in pairs]
+
+    def _can_tell(self, node: Node, given: list[Tensor]) -> bool:
+        """Whether the last agent gets something else alone than in a team, on made-up inputs."""
+        generator, alive = torch.Generator().manual_seed(0), torch.ones(self.agents, 1) > 0
+        made = [
+            torch.rand(x.shape, generator=generator) if x.is_floating_point() else x for x in given
+        ]
+        uniform = torch.rand(1, MAX_DRAWS, generator=generator)
+        with Draws(uniform):
+            right = self._in_team(node, made, alive, torch.tensor([self.agents - 1]))
+        with Draws(uniform), suppress(RuntimeError, IndexError, ValueError):
+            return not all(
+                a.shape == b.shape and torch.allclose(a.float(), b.float(), 1e-4, 1e-6, True)
+                for a, b in zip(_alone(node, made), right, strict=True)
+            )
+        return True
 
     def _receive(
         self, index: int, values: Values, inputs: dict[str, Tensor], alive: Tensor
@@ -168,8 +218,11 @@ class Agent:
         reach, deliver, packets = self.reaches[index], self.deliveries[index], inputs["packets"]
         if self.coder is not None:
             packets = self.coder.decode(packets.float())
-        heard = torch.cat([values[reach.reads[1]].bool(), inputs["delivered"][:, None]]) & alive
-        arrived = torch.cat([values[deliver.reads[1]], packets]).where(heard, 0)
+        opened, own = values[reach.reads[1]].bool(), values[deliver.reads[1]]
+        if self.addressed:
+            opened, own = alive[:1], own[0].index_select(0, inputs["index"])
+        heard = torch.cat([opened, inputs["delivered"][:, None]]) & alive
+        arrived = torch.cat([own, packets]).where(heard, 0)
         values[reach.writes[1]], values[deliver.writes[0]] = heard.T, arrived[None]
         if self.arbiters:
             values[self.arbiters[index].writes[0]] = inputs["denied"][None]
@@ -214,6 +267,14 @@ class Stage(nn.Module):
         if index < len(agent.spoken):
             outputs["next_scratch"] = _joined(values[slot] for slot in agent.handed[index])
         return outputs
+
+
+def _is_heard(slot: Key) -> bool:
+    return keys.path(slot)[0] == "channel"
+
+
+def _alone(node: Node, given: list[Tensor]) -> list[Tensor]:
+    return [x if len(x) == 1 else x[:1] for x in as_tuple(node.function(*given))]
 
 
 def _joined(tensors: Iterable[Tensor]) -> Tensor:

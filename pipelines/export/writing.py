@@ -24,7 +24,7 @@ from commrl.pipelines.export.stages import Agent, Stage, only_agent, tells_agent
 from commrl.pipelines.files import versions, write_json
 from commrl.pipelines.policy import Policy
 
-FORMAT = 1
+FORMAT = 2
 KEPT = ("bits", "codebook", "budget", "bid_bits", "teams")  # of the channel's settings
 
 
@@ -126,5 +126,6 @@ def _message(agent: Agent, config: Config) -> dict[str, Any] | None:
         "bits_per_value": bits,
         "bits": numbers * bits,
         "bytes": math.ceil(numbers * bits / 8),
+        "addressed": agent.addressed,
         "budget": config.channel.budget,
     }

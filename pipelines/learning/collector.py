@@ -2,13 +2,13 @@
 
 from typing import Any
 
-import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.collectors import Collector
 from torchrl.envs.utils import ExplorationType
 
 from commrl.core import keys
+from commrl.core.devices import on_host
 from commrl.core.internals import tree_map
 from commrl.envs import TaskEnv
 from commrl.pipelines.config import Config
@@ -22,6 +22,7 @@ from commrl.pipelines.learning.playing import (
     as_tensordict,
     lasting_part,
     play,
+    quickly,
 )
 from commrl.pipelines.policy.policy import Policy
 from commrl.pipelines.speed.capture import Captured
@@ -81,8 +82,9 @@ class EpisodeCollector(Collector):
                 return self._replayed(explore)
         if not (env.window and isinstance(env, TaskEnv)):  # TorchRL's transforms reset as a whole
             return play(env, policy, explore, self.max_steps, self.lasting, training=explore)
-        with acting(explore), torch.inference_mode():
-            batch, at = self._played(self.episodes.position(self.lasting), asks=True)
+        asks = on_host(env.device) or env.task.simulated
+        with acting(explore):
+            batch, at = self._played(self.episodes.position(self.lasting), asks)
         return self._adopted(batch, at)
 
     @property
@@ -94,7 +96,8 @@ class EpisodeCollector(Collector):
         env, graph, windows = self.env, self.policy.graph, bool(self.env.window)
         fresh = ~at.running
         if not asks or fresh.any():
-            env.begin(fresh.squeeze(-1) if windows else None)
+            with quickly(asks):
+                env.begin(fresh.squeeze(-1) if windows else None)
         now = env.flat()
         now[keys.IS_INIT] = now[keys.IS_INIT] | fresh.unsqueeze(-1)
         kept = at.running.unsqueeze(-1)
@@ -107,7 +110,9 @@ class EpisodeCollector(Collector):
                 first = at.state.get(
                     key, at.earned.new_zeros(*at.earned.shape[:2], graph.widths[slot])
                 )
-                batch[keys.at_start(key)] = first[:, None].expand(-1, self._steps + 1, -1, -1)
+                batch[keys.at_start(key)] = first.clone()[:, None].expand(
+                    -1, self._steps + 1, -1, -1
+                )
         return batch, player.at
 
     def _adopted(self, batch: dict[Any, Any], at: Position) -> TensorDictBase:

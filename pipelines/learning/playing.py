@@ -1,7 +1,7 @@
 """The one loop in which a policy acts in a task."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +23,7 @@ REPLAYS = 5  # of a collection that the simulator lost whole
 
 # Called before each step and after the last, with the action that led there.
 Watcher = Callable[[TaskEnv, Tensor | None], None]
+Row = dict[Key, Any]  # each [B, ...]
 Batch = dict[Key, Any]  # each [B, T, ...]
 
 
@@ -87,14 +88,22 @@ class Player:
         self._action: Tensor | None = None
         self.over = False  # no episode runs any more
 
-    def rows(self, steps: int | None, tallied: bool, asks: bool = True) -> Batch:
+    def rows(self, steps: int, tallied: bool, asks: bool = True) -> Batch:
         """[B, T + 1]: as many `steps` or, if it `asks`, until all are over.
 
         The last row is not `valid`, and the next call starts with it again. A `tallied` batch says
         where episodes end, and what they had earned.
         """
-        rows: list[dict[Key, Any]] = []
-        acts: list[dict[Key, Any]] = []
+        with quickly(asks):
+            rows, acts = self._played(steps, tallied, asks)
+        batch = _stacked(rows) | self._policy.record(_stacked(acts))
+        if not tallied:
+            batch |= {k: x[:, None].expand(-1, len(rows), 1) for k, x in self._figures().items()}
+        return batch
+
+    def _played(self, steps: int, tallied: bool, asks: bool) -> tuple[list[Row], list[Row]]:
+        rows: list[Row] = []
+        acts: list[Row] = []
         while True:
             chosen, state = self._acted = self._acted or self._act()
             running, now = self.at.running, self._now
@@ -104,7 +113,8 @@ class Player:
                 ended = self._ended & (len(rows) > 1)
                 rows[-1] |= {keys.ENDED: ended, keys.EARNED: self.at.earned}
                 rows[-1] |= {keys.LENGTH: self.at.length} | self._figures()
-            asking = asks and (on_host(running.device) or len(rows) % CHECK_EVERY == 0)
+            often = self._restarts or on_host(running.device)
+            asking = asks and (often or len(rows) % CHECK_EVERY == 0)
             count = int(running.sum()) if asking else None
             self.over = count == 0 and not self._restarts
             if self.over or len(rows) - 1 == steps:
@@ -115,10 +125,7 @@ class Player:
             keys.after(key): torch.zeros_like(rows[0][keys.after(key)]) for key in OUTCOMES
         }
         rows[-1][keys.VALID] = torch.zeros_like(running)
-        batch = _stacked(rows) | self._policy.record(_stacked(acts))
-        if not tallied:
-            batch |= {k: x[:, None].expand(-1, len(rows), 1) for k, x in self._figures().items()}
-        return batch
+        return rows, acts
 
     def _act(self) -> tuple[dict[Key, Tensor], State]:
         if self._watch is not None:
@@ -158,7 +165,7 @@ class Player:
         return {(keys.FIGURES, k): x.unsqueeze(-1) for k, x in self._env.task.figures().items()}
 
 
-def _stacked(rows: list[dict[Key, Any]]) -> Batch:
+def _stacked(rows: list[Row]) -> Batch:
     """A figure that a row lacks is NaN there."""
     shown = {key: value for row in rows for key, value in row.items()}
     absent = {k: x * torch.nan for k, x in shown.items() if keys.path(k)[0] == keys.FIGURES}
@@ -177,10 +184,16 @@ def acting(explore: bool) -> Iterator[None]:
         yield
 
 
+def quickly(wanted: bool = True) -> AbstractContextManager[Any]:
+    """Inference mode. It would hide from a recording what each operation is made of."""
+    return torch.inference_mode() if wanted else nullcontext()
+
+
 def started(env: Any, policy: Policy, lasting: Lasting, **options: Any) -> Player:
     """A player of new episodes."""
     state = {key: rows[: env.batch_size[0]].to(env.device) for key, rows in lasting.state.items()}
-    now = env.restart() if isinstance(env, TaskEnv) else env.reset()
+    with quickly():
+        now = env.restart() if isinstance(env, TaskEnv) else env.reset()
     policy.refresh(now)
     return Player(env, policy, Position.first(env, state), now, **options)
 
@@ -204,11 +217,11 @@ def play(
     """
     lost, lasting = 0, lasting or Lasting()
     for _ in range(REPLAYS):
-        with acting(explore), torch.inference_mode():
+        with acting(explore):
             player = started(
                 env, policy, lasting, max_steps=max_steps, training=training, watch=watch
             )
-            batch = player.rows(None, tallied=False)
+            batch = player.rows(min(env.horizon, max_steps or env.horizon), tallied=False)
         lasting.state, episodes = lasting_part(policy, player.at.state), as_tensordict(batch)
         if not env.task.drops:
             return episodes if training or on_host(env.device) else trimmed(episodes)
@@ -225,10 +238,10 @@ def play_in_windows(
     env: TaskEnv, policy: Policy, explore: bool, lasting: Lasting, window: int
 ) -> Iterator[TensorDictBase]:
     """The episodes of `play`, a window at a time, so that their length takes no memory."""
-    with acting(explore), torch.inference_mode():
+    with acting(explore):
         player = started(env, policy, lasting)
     while not player.over:
-        with acting(explore), torch.inference_mode():
+        with acting(explore):
             batch = player.rows(window, tallied=True)
             player.over = player.over or not player.at.running.any()
         yield as_tensordict(batch)

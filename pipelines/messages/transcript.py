@@ -7,6 +7,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from commrl.components import other_living
 from commrl.components.aggregators import WEIGHTS
 from commrl.components.channel import Meter
 from commrl.core import compact, keys
@@ -21,7 +22,8 @@ Transcript = dict[str, Tensor]
 
 def on_air(policy: Policy) -> list[Sequence[Key]]:
     """For each round, the slots of the gate and of what went through it, after any coding."""
-    metered = [node.reads for node in policy.graph.nodes if isinstance(node.module, Meter)]
+    meters = (node for node in policy.graph.nodes if isinstance(node.module, Meter))
+    metered = [node.reads[-len(node.module.in_keys) :][node.module.on_air] for node in meters]
     if metered or not policy.modules_of("channel"):
         return list(metered)
     # A recipe's own channel may count its bits in some other way.
@@ -50,15 +52,15 @@ def transcribe(policy: Policy, episodes: TensorDictBase) -> Transcript:
     """All but the observations, which may be far larger than the rest."""
     episodes, rounds = episodes[:, :-1], on_air(policy)
     acted = acting_mask(episodes)
-    gates = [episodes[gate].bool() & acted for gate, *_ in rounds]
+    gates = [_open(episodes[gate], acted) for gate, *_ in rounds]
     said = [
-        episodes[slot] * gate
+        (episodes[slot] * gate).flatten(3)
         for gate, (_, *slots) in zip(gates, rounds, strict=True)
         for slot in slots
     ]
     found = {
         "acted": acted[..., 0],
-        "sent": torch.cat([torch.zeros_like(acted), *gates], -1).any(-1),
+        "sent": torch.cat([torch.zeros_like(acted), *(x.flatten(3) for x in gates)], -1).any(-1),
         "message": torch.cat([torch.zeros_like(acted[..., :0]).float(), *said], -1),
         "weight": attention(policy, episodes),
         "action": episodes[keys.ACTION],
@@ -68,6 +70,11 @@ def transcribe(policy: Policy, episodes: TensorDictBase) -> Transcript:
     for name, fact in episodes.get(FACTS, {}).items():
         found[f"{FACTS}/{name}"] = fact.where(episodes[keys.VALID], math.nan)[..., 0]
     return {name: value.cpu() for name, value in found.items()}
+
+
+def _open(gate: Tensor, acted: Tensor) -> Tensor:
+    """Addressed packets count on links to others, and lie side by side in the receivers' order."""
+    return gate.bool() & (other_living(acted) if gate.ndim > acted.ndim else acted)
 
 
 def observations(episodes: TensorDictBase, size: int) -> Tensor:

@@ -128,6 +128,8 @@ def team(
     Speaking from the observation or the last step's memory, they update their memory after the
     exchange, so it takes in this step's inbox rather than the last one's.
     """
+    if not config.source_width:
+        raise InputError("message.source observation needs a model.embedding above 0")
     agents, inbox, (source, width) = weight_sets(config, env), config.message_width, _source(config)
     speaker = _speaker(config, env, keys.received(keys.SIGNATURE) in receiver.in_keys)
     before, after = [senses(config, env)], [head(config, env, inbox)]
@@ -164,9 +166,19 @@ def _source(config: Config) -> tuple[Key, int]:
     return key, config.source_width
 
 
+def scores(config: Config, env: TaskEnv) -> Key:
+    """The key from which `head` chooses the action."""
+    if config.value_based:
+        return keys.ACTION_VALUE
+    return keys.ACTION_MEAN if env.task.continuous else keys.LOGITS
+
+
 @builds_part
-def head(config: Config, env: TaskEnv, inbox: int = 0) -> Module:
-    """Hidden and an inbox of this width → action, with what the run's learner trains."""
+def head(config: Config, env: TaskEnv, inbox: int = 0, adds: Key | None = None) -> Module:
+    """Hidden and an inbox of this width → action, with what the run's learner trains.
+
+    The key that it `adds`, [*B, N, actions], joins the values, logits or means before the choice.
+    """
     model, agents = config.model, weight_sets(config, env)
     own: dict[Key, int] = {keys.HIDDEN: model.width}
     features = own | ({keys.INBOX: inbox} if inbox and config.message.to_head else {})
@@ -197,6 +209,8 @@ def head(config: Config, env: TaskEnv, inbox: int = 0) -> Module:
             components.CategoricalActor(choices),
             components.ActionLikelihood(config.pg.barrier),
         ]
+    if adds is not None:
+        parts.insert(1, components.Add(scores(config, env), adds))
     if not config.value_based:
         parts.append(components.Head(own, keys.VALUE, 1, model.head, agents))
     if config.train.guess_state:

@@ -291,7 +291,9 @@ def is_replayed(module: TensorDictModuleBase) -> bool:
     if (declared := getattr(module, "replayed", None)) is not None:
         return declared
     decides = keys.SENT in module.out_keys or keys.IMPORTANCE in module.out_keys
-    return decides and not any(parameter.requires_grad for parameter in module.parameters())
+    fixed = not any(parameter.requires_grad for parameter in module.parameters())
+    # Noted, since a lagged copy has all its weights frozen and must still agree.
+    return vars(module).setdefault("_replayed", decides and fixed)
 
 
 def call(module: TensorDictModuleBase, alive: Tensor, *inputs: Any) -> tuple:

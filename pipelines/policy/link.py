@@ -7,7 +7,11 @@ from tensordict.nn import TensorDictModuleBase as Module
 
 from commrl.components import (
     Chain,
+    Consensus,
     Copy,
+    ReportGenerator,
+    Synchrony,
+    addressed,
     coding,
     defences,
     distortion,
@@ -30,12 +34,13 @@ from commrl.components.packets import (
 )
 from commrl.core import keys
 from commrl.core.errors import InputError, say_once
+from commrl.core.keys import Key
 from commrl.core.reading import overruled, unrecorded
 from commrl.envs import TaskEnv
 from commrl.envs.tasks.base import Medium
 from commrl.pipelines.config import Config, link_sections, names
 from commrl.pipelines.policy import build
-from commrl.pipelines.policy.graph import is_ours, leaves
+from commrl.pipelines.policy.graph import is_chain, is_ours, leaves, members
 from commrl.pipelines.policy.parts import Parts
 from commrl.pipelines.policy.policy import Policy
 from commrl.pipelines.policy.probing import ProbingPolicy
@@ -59,6 +64,8 @@ def connect(parts: Parts, config: Config, env: TaskEnv, *, packets: bool = False
     if not isinstance(parts, Parts):
         raise InputError(f"parts(config, env) must return a Parts, not {type(parts).__name__}")
     policy = _connected(parts, config, env, packets).to(env.device)
+    policy.parts = parts
+    _require_own_returns(policy, config)
     if not all(is_ours(node.module) for node in policy.graph.nodes):
         try_step(policy.graph, env, list(leaves([parts.channel])) if parts.channel else ())
     with unrecorded():
@@ -66,6 +73,18 @@ def connect(parts: Parts, config: Config, env: TaskEnv, *, packets: bool = False
     if not kept:
         overruled("message.rounds")
     return policy
+
+
+@unrecorded()
+def _require_own_returns(policy: Policy, config: Config) -> None:
+    mixes = config.learner in names.MIXING_LEARNERS
+    shares = mixes or (config.pg.returns == "team" and not config.value_based)
+    if shares and policy.writes(keys.SYNCHRONY):
+        source = f"the {config.learner} learner" if mixes else "pg.returns team"
+        raise InputError(
+            f"{config.method} cannot learn under {source}: synchrony sums to zero, so it cancels "
+            "in a team reward. Use --learner iql, or a policy gradient with --pg.returns own."
+        )
 
 
 def _connected(parts: Parts, config: Config, env: TaskEnv, packets: bool) -> Policy:
@@ -96,7 +115,7 @@ def _connected(parts: Parts, config: Config, env: TaskEnv, packets: bool) -> Pol
             )
         with unrecorded():
             faulty = config.channel != link_sections.Channel() or config.defence.active
-            if faulty or count or packets or teams > 1 or config.value_bits:
+            if faulty or count or packets or teams > 1 or _value_bits(parts, config):
                 raise InputError(
                     "this recipe has its own channel, so no link settings, teams or export"
                 )
@@ -108,22 +127,25 @@ def _connected(parts: Parts, config: Config, env: TaskEnv, packets: bool) -> Pol
         parts = replace(parts, gate=Chain(allowance, parts.gate))
     builder = _Builder(parts, config, env)
     if medium := env.task.medium:
-        _require_fit(parts, builder.packet_bits, medium, config.task)
-    allowance.messages = (bits or 0) / (builder.packet_bits * parts.rounds)
+        _require_fit(parts, builder, medium, config.task)
+    allowance.messages = (bits or 0) / (builder.packet_bits * parts.rounds * builder.copies)
     if 0 < allowance.messages < RARE * env.n_agents:
         say_once(
             f"A packet has {builder.packet_bits:,} bits, so gate.bits allows under {RARE:.0%} of "
             "the chances to send; channel.codebook makes packets small"
         )
     stages = dict(builder.stages())
-    if packets or bits is not None or teams > 1 or not stages.keys() <= _PERFECT:
+    needed = packets or bits is not None or teams > 1 or builder.addressed
+    if needed or not stages.keys() <= _PERFECT:
         parts = replace(parts, channel=Chain({STAGE + name: s for name, s in stages.items()}))
     return parts.policy(*roster, kind=ProbingPolicy if builder.probes else kind)
 
 
-def _require_fit(parts: Parts, packet_bits: int, medium: Medium, task: str) -> None:
+def _require_fit(parts: Parts, builder: "_Builder", medium: Medium, task: str) -> None:
     """A wider channel would make an easier task under the same name."""
-    if (bits := packet_bits * parts.rounds) > medium.bits:
+    if builder.addressed:
+        raise InputError(f"{task} has one channel for all, so messages cannot be addressed")
+    if (bits := builder.packet_bits * parts.rounds) > medium.bits:
         raise InputError(
             f"{task} carries {medium.bits} bit a step, and this team sends {bits:,}; use one "
             f"round and channel.codebook {medium.bits}"
@@ -136,39 +158,88 @@ def has_one_choice(env: TaskEnv) -> bool:
     return not (env.task.continuous or env.task.action_parts)
 
 
+def _makes_reports(parts: Parts) -> bool:
+    """Whether its messages are GIN's: chances, of which ½ says nothing."""
+    exchange = filter(None, (parts.speaker, parts.receiver, parts.listener))
+    kinds = ReportGenerator | Consensus | Synchrony
+    return any(isinstance(module, kinds) for part in exchange for module in part.modules())
+
+
+def _value_bits(parts: Parts, config: Config) -> int | None:
+    """Bits per value sent, if values are rounded."""
+    discrete = _makes_reports(parts) and config.gin.reports == "discrete"
+    if discrete and config.channel.codebook:
+        raise InputError("channel.codebook replaces the bits of gin.reports discrete")
+    return config.channel.bits or (
+        1 if discrete else None if config.channel.codebook else parts.bits
+    )
+
+
 class _Builder:
     def __init__(self, parts: Parts, config: Config, env: TaskEnv) -> None:
         self.config, self.agents, self.rounds = config, env.n_agents, parts.rounds
         self.obs_size, self.has_teams, self.medium = env.obs_size, any(env.teams), env.task.medium
-        graph = parts.policy().to(env.device).graph
-        values = try_step(graph, env)
-        self.widths = {key: values[key].shape[-1] for key in graph.written if values[key].ndim}
-        self.layout = Layout({key: self.widths[key] for key in parts.payload()})
-        bits = config.value_bits or BITS_PER_VALUE
-        self.packet_bits = config.channel.codebook or bits * self.layout.size
-        self.reports = config.method in names.SYNCHRONY_METHODS
-        self.bounds = (0.0, 1.0) if self.reports else None
-        self.include_own = getattr(parts.receiver, "include_own", True)
+        graph, payload = parts.policy().to(env.device).graph, parts.payload()
+        # The first round's meter reads the payload, after the link has read the gate.
+        link, meter = (
+            next(node for node in graph.nodes if isinstance(node.module, kind))
+            for kind in (Link, Meter)
+        )
+        spoken = [link.reads[0], *meter.reads[1:]]
+        values = try_step(graph, env, nodes=graph.nodes[: graph.nodes.index(link)])
+        self.addressed = any(values[slot].ndim > 3 for slot in spoken)
+        self.copies = max(1, env.n_agents - 1) if self.addressed else 1
+        widths = [values[slot].shape[-1] for slot in spoken[1:]]
+        self.layout = Layout(dict(zip(payload, widths, strict=True)))
+        self.scored = keys.IMPORTANCE in graph.written
+        memory = (s for s in values if keys.name(s).partition(".")[0] == keys.name(keys.HIDDEN))
+        self.hidden = next((values[slot].shape[-1] for slot in memory), 0)
+        self.bits, self.late = _value_bits(parts, config), parts.bits is not None
+        self.packet_bits = config.channel.codebook or (self.bits or BITS_PER_VALUE) * sum(widths)
+        self.reports = _makes_reports(parts)
+        with unrecorded():
+            by_rule = config.defence.score == "rule"
+        if by_rule and not self.reports:
+            raise InputError(f"defence.score rule needs GIN's reports, which {config.method} lacks")
+        self.bounds = (0.0, 1.0) if self.reports or self.late else None
+        assert parts.receiver is not None
+        self.include_own = all(getattr(x, "include_own", True) for x in parts.receiver.modules())
         self.bids = config.channel.budget is not None
         self.probes = config.liars.count > 0 and config.liars.kind == "gradient"
 
     def stages(self) -> Stages:
-        yield "pack", Pack(self.layout)
+        each, agents = self._on_each_link, self.agents
+        yield (
+            "pack",
+            addressed.AddressedPack(self.layout, agents) if self.addressed else Pack(self.layout),
+        )
         if self.medium:
             yield "linked_senders", links.LinkedSenders()
-        yield "own_gate", Link().remap({ON_AIR: OWN_OPEN})
-        if self.bids and keys.IMPORTANCE not in self.widths:
+        yield "own_gate", self._link(OWN_OPEN)
+        if self.bids and not self.scored:
             yield "scorer", build.novelty(self.config, self.obs_size)
         if self.bids:
             yield "bid", Copy(keys.IMPORTANCE, BID)
         if self.config.liars.count:
-            yield from self._lying()
+            yield from ((name, each(stage)) for name, stage in self._lying())
         yield from self._sending()
         defences = dict(self._defending())
         # Where nothing reads an agent's own packet, a broadcast can stay linear in the agents.
         yield from self._travelling(to_self=self.include_own or bool(defences))
         yield from defences.items()
         yield "unpack", Unpack(self.layout)
+
+    def _link(self, writes: Key) -> Module:
+        return addressed.AddressedLink(writes) if self.addressed else Link().remap({ON_AIR: writes})
+
+    def _on_each_link(self, stage: Module) -> Module:
+        """A stage of the sender's, for this method's kind of packet."""
+        if not self.addressed or BID in stage.out_keys:
+            return stage
+        if is_chain(stage):
+            return Chain(*map(self._on_each_link, members(stage)))
+        kind = addressed.AdaptingEachLink if hasattr(stage, "adapt") else addressed.EachLink
+        return kind(stage, self.agents, (keys.ALIVE, keys.HIDDEN, links.DENIED))
 
     def _lying(self) -> Stages:
         chosen, slots = self.config.liars, self.config.liars.slots
@@ -198,35 +269,49 @@ class _Builder:
             case "gradient":
                 return liars.GradientLiar(*common, chosen.strength)
             case "learned":
-                return liars.LearnedLiar(*common, self.widths.get(keys.HIDDEN, 0), chosen.collude)
+                return liars.LearnedLiar(*common, self.hidden, chosen.collude)
         lag = chosen.lag * self.rounds if chosen.kind == "replaying" else None
         return liars.ReplayingLiar(chosen.slots, self.layout, lag)
 
     def _sending(self) -> Stages:
-        budget, bits = self.config.channel.budget, self.config.value_bits
-        bid_bits = (self.config.channel.bid_bits or bits) if self.bids else None
+        channel, bits, size, each = (
+            self.config.channel,
+            self.bits,
+            self.layout.size,
+            self._on_each_link,
+        )
+        bid_bits = (channel.bid_bits or bits) if self.bids else None
+        asking = {keys.SENT: addressed.ASKS, OWN_OPEN: addressed.ASKS} if self.addressed else {}
+        if self.bids and self.addressed:
+            yield "asks", addressed.AnyLink()
         if bid_bits:
             rounding = coding.Quantiser(bid_bits, 1, key=BID, honest=keys.IMPORTANCE)
-            yield f"bid_quantiser_{bid_bits}", rounding
-        if budget is not None:
-            yield "budget", links.Budget(budget, bid_bits or BITS_PER_VALUE)
-        if bits:
+            yield f"bid_quantiser_{bid_bits}", rounding.remap(asking)
+        if channel.budget is not None:
+            cost, arbiter = links.BidCost(bid_bits or BITS_PER_VALUE), links.Arbiter(channel.budget)
+            yield "budget", Chain(cost.remap(asking), arbiter.remap(asking), each(links.Silence()))
+        if bits and self.late:
+            yield f"quantiser_{bits}", each(coding.LateQuantiser(bits, size))
+        elif bits:
             fixed = self.bounds if self.reports and self.config.gin.reports == "discrete" else None
-            yield f"quantiser_{bits}", coding.Quantiser(bits, self.layout.size, fixed)
-        if bits := self.config.channel.codebook:
-            yield f"codebook_{bits}", coding.Codebook(bits, self.layout.size)
-        yield "gate", Link()
-        yield "meter", Meter([PACKET], self.packet_bits)
+            yield f"quantiser_{bits}", each(coding.Quantiser(bits, size, fixed))
+        if bits := channel.codebook:
+            yield f"codebook_{bits}", each(coding.Codebook(bits, size))
+        yield "gate", self._link(ON_AIR)
+        if self.addressed:
+            yield "meter", addressed.AddressedMeter(self.packet_bits)
+        else:
+            yield "meter", Meter([PACKET], self.packet_bits)
         if self.reports:  # synchrony scores what was really sent
             yield "as_sent", Unpack(self.layout, [keys.MESSAGE], reads=PACKET)
 
     def _travelling(self, to_self: bool) -> Stages:
-        channel, size = self.config.channel, self.layout.size
+        channel, size, each = self.config.channel, self.layout.size, self._on_each_link
         if channel.noise:
-            yield "noise", distortion.Noise(channel.noise, size)
+            yield "noise", each(distortion.Noise(channel.noise, size))
         if exchanges := (channel.delay + (self.medium.delay if self.medium else 0)) * self.rounds:
-            yield "delay", distortion.Delay(PACKET, size, exchanges)
-            yield "delayed_gate", distortion.Delay(ON_AIR, 1, exchanges)
+            yield "delay", each(distortion.Delay(PACKET, size, exchanges))
+            yield "delayed_gate", each(distortion.Delay(ON_AIR, 1, exchanges))
         masks: dict[str, Module] = {}
         if channel.loss and channel.burst:
             masks["loss"] = links.BurstLoss(channel.loss, channel.burst, self.agents)
@@ -239,8 +324,13 @@ class _Builder:
         if self.medium:
             masks["linked_receivers"] = links.LinkedReceivers()
         yield from masks.items()
-        yield "reach", Reach([mask.out_keys[0] for mask in masks.values()], to_self)
-        yield "deliver", Deliver(to_self)
+        reach, deliver = (
+            (addressed.AddressedReach, addressed.AddressedDeliver)
+            if self.addressed
+            else (Reach, Deliver)
+        )
+        yield "reach", reach([mask.out_keys[0] for mask in masks.values()], to_self)
+        yield "deliver", deliver(to_self)
         if self.has_teams and channel.teams == "shared":
             yield "overhear", Overhear()
 

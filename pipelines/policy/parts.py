@@ -25,6 +25,7 @@ class Parts:
     listener: Module | None = None  # follows every round
     between_rounds: Module | None = None
     rounds: int = 1
+    bits: int | None = None  # outside training, each value in [0, 1] is sent in this many
     head: Module  # → action
     losses: Module | None = None  # a `Loss`, or a chain of them with parts that only they read
 

@@ -52,6 +52,8 @@ class Policy(TensorDictModuleBase):
         self.teams, self.chain = teams, nn.ModuleList(dict.fromkeys(modules))
         self._order = list(map(list(self.chain).index, modules))
         self.places: dict[str, int] = {}  # where each field of `Parts` first runs
+        self.parts: Any = None  # the method's `Parts`, before the link was added
+        self.origin: Any = None  # the run that it was loaded from
         self.fusion: Any = None  # a `speed.fusion.Fusion`, if training runs compiled steps
         self.captures = False  # whether training runs as CUDA graphs
         self._asked: list[Key] = []

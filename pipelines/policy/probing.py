@@ -19,7 +19,7 @@ class ProbingPolicy(Policy):
     """The liar knows all weights, inputs and draws, and works against victims' best actions."""
 
     def _step(self, nodes: list[Node], tensordict: TensorDictBase, state: State) -> dict[Key, Any]:
-        liar = next(n.module for n in self.graph.nodes if isinstance(n.module, GradientLiar))
+        liar = next(module for module in self.modules() if isinstance(module, GradientLiar))
         alive = tensordict[keys.ALIVE]
         probes: list[Tensor] = []
         trial = self.graph.sources([self.head], replay=False, across_steps=False)

@@ -20,9 +20,15 @@ _SCALARS = (keys.SENT, keys.IMPORTANCE, keys.SALIENCE, keys.VALUE, *keys.SUMMED,
 
 
 @torch.no_grad()
-def try_step(graph: Graph, env: TaskEnv, channel: Collection[nn.Module] = ()) -> dict[Key, Any]:
-    """Every slot's value on a blank observation. Only the `channel`'s parts may mix agents."""
-    own = [node for node in graph.nodes if not is_ours(node.module)]
+def try_step(
+    graph: Graph,
+    env: TaskEnv,
+    channel: Collection[nn.Module] = (),
+    nodes: Sequence[Node] | None = None,
+) -> dict[Key, Any]:
+    """What these `nodes`, or all, give on a blank observation. Only a `channel` may mix agents."""
+    nodes = graph.nodes if nodes is None else nodes
+    own = [node for node in nodes if not is_ours(node.module)]
     rows = (EPISODES if own else 1, env.n_agents)
     now = env.observation_spec[:1].zero().expand(rows[0]).clone()
     for key in (keys.ALIVE, keys.ACTION_MASK):
@@ -32,7 +38,7 @@ def try_step(graph: Graph, env: TaskEnv, channel: Collection[nn.Module] = ()) ->
     acting = graph.sources([keys.ACTION], replay=False, across_steps=True)
     widths = {key: graph.widths[slot] for slot, key in graph.carried.items()}
     with same_draws(env.device):
-        for node in graph.nodes:
+        for node in nodes:
             if node not in own:
                 _run_after(own, node, values)
                 continue
@@ -57,6 +63,7 @@ def _check_shapes(
     for key, value in zip(written, outputs, strict=True):
         shape, width = tuple(value.shape), widths.get(key)
         fits = shape == (*rows, width) if width else shape[:2] == rows
+        fits = fits or (key == keys.SENT and shape == (*rows, rows[1], 1))
         if not fits and (width or key in (keys.INBOX, keys.MESSAGE)):
             hint = "; `to_agents` gives each agent a shared row" * (shape[:2] == (rows[0], 1))
             raise InputError(

@@ -35,7 +35,7 @@ class Result:
 
     @property
     def return_type(self) -> str:
-        team = self.settings["learner"] in names.VALUE_LEARNERS
+        team = self.settings["learner"] in names.MIXING_LEARNERS
         return "team" if team else self.settings["pg.returns"]
 
 

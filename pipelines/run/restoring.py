@@ -15,7 +15,7 @@ from commrl.components.trust import Verdict
 from commrl.core import keys
 from commrl.core.errors import InputError
 from commrl.core.reading import Reads
-from commrl.core.settings import Settings
+from commrl.core.settings import Settings, as_record
 from commrl.envs import TaskEnv
 from commrl.pipelines.config import Config
 from commrl.pipelines.config.link_sections import Liars
@@ -71,6 +71,7 @@ def restore(
         settled, greedy = state["history"].get("settled", {}), folder.read_mode()
         weights, added = fitted_weights(policy, state["policy"] | (settled or {}))
         policy.load_state_dict(weights)
+    policy.eval()
     if not to_train and any(isinstance(module, LearnedLiar) for module in added):
         raise InputError(
             f"{folder.path} holds no such learned liar. Train one with `commrl attack`, or choose "
@@ -81,6 +82,7 @@ def restore(
     if added:
         _calibrate(policy, config, env, added)
     moved = (config.env, config.channel, config.greedy) != (trained.env, trained.channel, greedy)
+    moved = moved or as_record(config.own) != as_record(trained.own)
     if moved or settled is None:
         fit_gates(policy, config, env)
     if moved or settled is None or config.defence != trained.defence:

@@ -1,5 +1,6 @@
 """Whether a run's batches can fit in memory, judged before any is made."""
 
+from commrl.components.addressed import AddressedReach
 from commrl.components.packets import Pack, Reach
 from commrl.components.tarmac import MATCH
 from commrl.components.trust import LeaveOneOut
@@ -34,7 +35,10 @@ def held_values(policy: Policy, env: TaskEnv) -> int:
 def _heard_values(policy: Policy, env: TaskEnv) -> int:
     """The values that one agent holds of an exchange, if each receiver has its own packets."""
     modules = list(policy.modules())
-    if not any(isinstance(m, Reach) and (m.per_link or policy.teams > 1) for m in modules):
+    if not any(
+        isinstance(m, Reach) and (m.per_link or policy.teams > 1 or isinstance(m, AddressedReach))
+        for m in modules
+    ):
         return 0
     sizes = [m.layout.size for m in modules if isinstance(m, Pack)]
     return env.n_agents * sum(sizes + [m.features for m in modules if isinstance(m, LeaveOneOut)])

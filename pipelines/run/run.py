@@ -245,7 +245,7 @@ class Run:
         if extended := restored and stored.frames != config.frames:
             checkpoints.save()  # the largest file first, so that a full disk changes nothing
         folder.write_config(config, name, history.summary() if extended and history.rows else None)
-        if self._recipe:
+        if self._recipe and Path(self._recipe).is_file():
             folder.keep_recipe(Path(self._recipe))
         if not restored:
             checkpoints.save()

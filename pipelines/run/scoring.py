@@ -54,7 +54,8 @@ class Scoring:
         trained = {name: value.clone() for name, value in policy.state_dict().items()}
         try:
             if not config.liars.frozen_team:  # which was settled as it was loaded
-                fit_gates(policy, config, env)
+                with policy.evaluating():
+                    fit_gates(policy, config, env)
                 vet(policy, config, env, self._parts, config.env)
             self._history.settled = {
                 name: value.clone()

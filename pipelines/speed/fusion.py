@@ -60,6 +60,9 @@ class Fusion:
         self.name = f"compiled in {str(facts.dtype).removeprefix('torch.')}"
         self.plans: dict[Any, Any] = {}  # None where a step cannot be compiled
 
+    def __deepcopy__(self, memo: Any) -> "Fusion":
+        return Fusion(self.facts)  # a copy of the policy has other modules and weights
+
     def review(self, policy: Policy, step: Any, index: Any = slice(None)) -> None:
         if self.steadiness.review(policy, step, index):
             self.plans = {}
@@ -84,18 +87,30 @@ class Fusion:
 
 
 class Step(nn.Module):
-    """`nodes`, from the state and what else they read to the next state and `wanted`."""
+    """`nodes`, from the state and what else they read to the next state and `wanted`.
+
+    The state under the keys that are written `later` passes through unchanged.
+    """
 
     def __init__(
-        self, graph: Graph, nodes: list[Node], carried: list[Key], wanted: list[Key], facts: Facts
+        self,
+        graph: Graph,
+        nodes: list[Node],
+        carried: list[Key],
+        wanted: list[Key],
+        facts: Facts,
+        later: Collection[Key] = (),
     ) -> None:
         super().__init__()
         self.parts = nn.ModuleList(dict.fromkeys(node.module for node in nodes))
         self.graph, self.nodes, self.facts = graph, nodes, facts
         self.carried, self.wanted = carried, wanted
         self.state_keys = [graph.carried[slot] for slot in carried]
+        self._next = [
+            slot if graph.carried[slot] in later else graph.carried[slot] for slot in carried
+        ]
         written = {slot for node in nodes for slot in node.writes}
-        read = dict.fromkeys([*(slot for node in nodes for slot in node.reads), *self.state_keys])
+        read = dict.fromkeys([*(slot for node in nodes for slot in node.reads), *self._next])
         self.given = [slot for slot in read if slot not in written and slot not in carried]
         self.given += [_INIT] * facts.births
         self._widest = products.widest(self)
@@ -110,7 +125,7 @@ class Step(nn.Module):
                 state = state.masked_fill(values[_INIT][:, : state.shape[1]], 0)
             values[slot] = state.expand(-1, self.facts.agents, -1)
         run(self.nodes, values)
-        state = self.narrowed([values[key] for key in self.state_keys])
+        state = self.narrowed([values[slot] for slot in self._next])
         return [*state, *(values[slot] for slot in self.wanted)]
 
     def narrowed(self, state: Sequence[Tensor]) -> list[Tensor]:
@@ -158,9 +173,9 @@ class FusedActing:
         written = {slot for node in nodes for slot in node.writes}
         read = dict.fromkeys([*held, *(slot for node in self._late for slot in node.reads)])
         made = [slot for slot in read if slot in written or slot in graph.carried]
-        late = {slot for node in self._late for slot in node.writes}
-        self.possible = bool(nodes) and late.isdisjoint(graph.carried.values())
-        self._step, self._held = Step(graph, nodes, list(graph.carried), made, facts), held
+        self._later = {slot for node in self._late for slot in node.writes}
+        self._step = Step(graph, nodes, list(graph.carried), made, facts, self._later)
+        self._held, self.possible = held, bool(nodes)
 
     def __call__(
         self, now: Any, state: dict[Key, Tensor], needed: Tensor
@@ -188,6 +203,7 @@ class FusedActing:
         run(self._late, values)
         whole = (value.expand(-1, facts.agents, -1) for value in outputs[: len(step.carried)])
         state = dict(zip(step.state_keys, whole, strict=True))
+        state |= {key: values[key] for key in self._later.intersection(state)}
         return {slot: values[slot] for slot in self._held}, state
 
 

@@ -14,6 +14,7 @@ from commrl.core.errors import InputError, unknown_name
 from commrl.core.reading import UnreadError
 from commrl.core.settings import OpenSettings, as_record, flatten
 from commrl.pipelines.config import Config, given_names, read_toml, resolve
+from commrl.pipelines.config.methods import find_method, is_file
 from commrl.pipelines.config.names import IDENTITY
 from commrl.pipelines.config.resolve import option_of
 from commrl.pipelines.config.sections import contradicted
@@ -46,6 +47,11 @@ class Job:
     group: str  # the folder of this run and its other seeds
     # Every setting, once a sweep has fixed them: a new seed gets those of its siblings.
     record: dict[str, Any] | None = field(default=None, compare=False)
+
+    @property
+    def source(self) -> Any:
+        """What `resolve` takes as the method."""
+        return self.recipe if is_file(self.method) else self.method
 
     @property
     def folder(self) -> str:
@@ -164,6 +170,8 @@ def _variants(
         raise InputError("seed cannot be a setting; list it under seeds")
     code = hashlib.sha256(method.recipe.read_bytes()).hexdigest() if method.recipe else None
 
+    found = find_method(method.recipe if is_file(method.kind) else method.kind)
+
     def at(points: Sequence[dict[str, Any]]) -> tuple[dict[str, Any], dict[str, Any], Owners]:
         """All settings at a point of each grid, those that the grids decide, and who gave each."""
         settings: dict[str, Any] = {}
@@ -191,7 +199,7 @@ def _variants(
         axes = set(varied) - set(IDENTITY)
         asked = {name for name, entry in owners.items() if name not in entry.read}
         try:
-            config = resolve(method.kind, task.kind, settings)
+            config = resolve(found, task.kind, settings)
             idle = unread(config, method.recipe, asked | set(map(option_of, axes)))
         except InputError as error:
             raise InputError(f"{method.name} on {task.name}: {error}") from None
@@ -209,7 +217,7 @@ def _variants(
         # Format 1 named a folder after the settings as they were spelt.
         place = group(settings)
         if not (folder and (folder / place).is_dir()):
-            place = group(_by_value(settings, resolve(method.kind, task.kind, settings)))
+            place = group(_by_value(settings, resolve(found, task.kind, settings)))
         yield Job(
             label, arena, seed, method.kind, task.kind, settings, method.recipe, stress, place
         )
@@ -237,10 +245,15 @@ def _entry(item: Any, kind: str, home: Path) -> _Entry:
     if not isinstance(item, dict) or not isinstance(item.get(kind), str):
         raise InputError(f"each of {kind}s must be a name, or a table with {kind} = NAME: {item!r}")
     _only(item, [kind, "name", "settings", "grid", *["recipe"] * (kind == "method")], f"{kind} key")
-    recipe = home / str(item["recipe"]).replace("\\", "/") if "recipe" in item else None
+    alone = kind == "method" and is_file(item[kind].strip())
+    if alone and "recipe" in item:
+        raise InputError(f"{item[kind]} is a method of your own, and takes no recipe")
+    file = item[kind].strip() if alone else item.get("recipe")
+    recipe = None if file is None else home / str(file).replace("\\", "/")
     if recipe and not recipe.is_file():
         raise InputError(f"there is no recipe file {recipe}")
-    name = item.get("name", recipe.stem if recipe else item[kind].strip())
+    usual = find_method(recipe).name if alone else recipe.stem if recipe else item[kind].strip()
+    name = item.get("name", usual)
     if not (isinstance(name, str) and name.isprintable() and 0 < len(name.strip()) <= MAX_NAME):
         raise InputError(f"name must be 1 to {MAX_NAME} printable characters, got {name!r}")
     return _Entry(name, item[kind].strip(), _table(item, "settings"), _grid(item, "grid"), recipe)

@@ -16,7 +16,7 @@ from rich.table import Table
 from commrl import envs
 from commrl.core.errors import CommrlError, InputError
 from commrl.core.settings import walk
-from commrl.pipelines.config import names, read_toml, resolve
+from commrl.pipelines.config import methods, names, read_toml, resolve
 from commrl.pipelines.report.options import report_table
 from commrl.pipelines.run.folder import RunFolder
 from commrl.pipelines.run.history import Clocks
@@ -63,13 +63,14 @@ def _given(args: Namespace, *names: str) -> dict[str, Any]:
 
 
 def _list() -> None:
-    _table(["method", ""], names.METHODS.items())
+    _table(["method", ""], ((x, methods.find_method(x).summary) for x in methods.shipped()))
     _table(["learner", ""], names.LEARNERS.items())
     rows = []
     for name, (rules, options) in envs.TASKS.items():
         task, config = rules(options, torch.device("cpu")), resolve("immac", name)
         rows.append([name, task.n_agents, task.horizon, config.learner, f"{config.frames:,}"])
     _table(["task", "agents", "steps", "learner", "frames"], rows)
+    print("METHOD may also be a file of your own, as in: commrl train my_method.py beacon")
     print("foraging/ID takes any id of the lbforaging package")
     print(
         "outside tasks: vmas/NAME, pettingzoo/MODULE, gymnasium/ID, smac/MAP, smacv2/MAP, "

@@ -82,7 +82,7 @@ def _grammar() -> Parser:
 
     train.usage = "commrl train METHOD TASK [options] [--SECTION.FIELD VALUE ...]"
     train.set_defaults(format_help=train.format_help)
-    train.add_argument("method", nargs="?", metavar="METHOD", help="see `commrl list`")
+    train.add_argument("method", nargs="?", metavar="METHOD", help="see `commrl list`; or FILE.py")
     train.add_argument("task", nargs="?", metavar="TASK", help="see `commrl list`")
     train.add_argument("-h", "--help", action="store_true", help="show this and every setting")
     train.add_argument("--learner", metavar="L", help="default: the best for the method and task")

@@ -5,7 +5,7 @@ from itertools import product
 
 import pytest
 import torch
-from support import build
+from support import METHODS, build
 
 from commrl import envs
 from commrl.components import BroadcastChannel
@@ -13,7 +13,6 @@ from commrl.components.packets import ARRIVED
 from commrl.core import keys
 from commrl.core.errors import InputError
 from commrl.pipelines.policy.link import connect
-from commrl.recipes.catalog import METHODS
 
 STAY, DOWN, UP = range(3)
 

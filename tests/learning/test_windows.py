@@ -108,7 +108,7 @@ def test_a_window_as_long_as_the_episodes_gives_their_loss(learner):
         ("gin", "traffic-junction/easy", {"defence": {"reliability": True, "warmup": 1}}),
         ("commnet", "vmas/navigation", {"env.horizon": 5}),
         ("commnet", "pettingzoo/mpe2.simple_spread_v4", {"env.horizon": 5}),
-        ("commnet", "relay_task:make", {"learner": "vdn"}),
+        ("commnet", "relay_task:Relay", {"learner": "vdn"}),
     ],
 )
 def test_running_episodes_survive_a_resume_and_an_evaluation(tmp_path, method, task, settings):

@@ -6,7 +6,7 @@ from typing import get_args
 
 import pytest
 import torch
-from support import PAIRS, build, collected
+from support import METHODS, PAIRS, build, collected
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
 from torch.testing import assert_close
@@ -16,7 +16,6 @@ from torchrl.envs import TransformedEnv
 from commrl import components
 from commrl.core import keys
 from commrl.core.errors import InputError
-from commrl.pipelines.config import names
 from commrl.pipelines.config.sections import Receiver
 from commrl.pipelines.learning.playing import play
 from commrl.pipelines.policy import Policy
@@ -29,7 +28,7 @@ TASKS = [
     ("predator-prey/easy", {"env.size": 3, "env.predators": 2}),
 ]
 VARIANTS = [(method, {"learner": learner}) for method, learner in PAIRS]
-VARIANTS += [(method, {"preset": "paper"}) for method in names.METHODS]
+VARIANTS += [(method, {"preset": "paper"}) for method in METHODS]
 VARIANTS += [
     ("immac", {"learner": "qmix", "gate.kind": "learned"}),
     ("immac", {"learner": "reinforce", "gate.kind": "random", "receiver.kind": "mean"}),
@@ -117,7 +116,7 @@ def test_only_the_channel_crosses_agents(method, settings, why):
     assert not others_notice_agent_0()
 
 
-@pytest.mark.parametrize("method", names.METHODS)
+@pytest.mark.parametrize("method", METHODS)
 def test_episodes_do_not_affect_each_other(method):
     _, _, policy, episodes = collected(method, TASKS[1][0], TASKS[1][1], {"learner": "reinforce"})
     together = policy.unroll(episodes, [keys.LOGITS])[keys.LOGITS]

@@ -2,21 +2,20 @@
 
 import pytest
 import torch
-from support import build, collected
+from support import METHODS, build, collected
 from torch.testing import assert_close
 
 from commrl.components import coding, links
 from commrl.components.packets import ARRIVED, BID, OWN, PACKET
 from commrl.core import keys
 from commrl.core.errors import InputError
-from commrl.pipelines.config import names
 from commrl.pipelines.learning.playing import play
 from commrl.pipelines.policy.policy import acting_mask
 from commrl.pipelines.run.metrics import Tally
 from commrl.pipelines.run.restoring import fitted_weights
 from commrl.recipes import api
 
-TALKING = [method for method in names.METHODS if method != "silent"]
+TALKING = [method for method in METHODS if method != "silent"]
 PG = {"learner": "reinforce"}
 OPEN = PG | {"gate.kind": "open", "message.rounds": 1}
 OTHERS = ~torch.eye(4, dtype=torch.bool)

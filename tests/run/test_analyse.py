@@ -7,7 +7,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from support import SMALL, quick_options
+from support import METHODS, SMALL, quick_options
 
 from commrl.core.errors import InputError
 from commrl.pipelines.config import resolve
@@ -17,7 +17,6 @@ from commrl.pipelines.report.writing import report
 from commrl.pipelines.run.restoring import assemble
 from commrl.recipes import api
 from commrl.recipes.analyse import analyse, analyse_all
-from commrl.recipes.catalog import METHODS
 from commrl.recipes.cli.main import main
 
 

@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from support import SMALL, assert_same_run, flags, small
+from support import METHODS, SMALL, assert_same_run, flags, small
 
 from commrl import envs
 from commrl.pipelines.config import names
@@ -65,7 +65,7 @@ def test_bad_input_gets_one_line_before_any_work(tmp_path, capsys, command, mess
 
 def test_list_names_everything(capsys):
     assert main(["list"]) == 0
-    assert {*names.METHODS, *names.LEARNERS, *envs.TASKS} <= set(capsys.readouterr().out.split())
+    assert {*METHODS, *names.LEARNERS, *envs.TASKS} <= set(capsys.readouterr().out.split())
 
 
 def test_help_shows_the_values_for_the_run(capsys):

@@ -9,13 +9,12 @@ import numpy as np
 import own_tasks
 import pytest
 import torch
-from support import train_small
+from support import METHODS, train_small
 
 from commrl import envs
 from commrl.components.links import DENIED
 from commrl.core import choices, keys
 from commrl.core.errors import InputError
-from commrl.pipelines.config import names
 from commrl.pipelines.export import runtime
 from commrl.pipelines.export.draws import Draws
 from commrl.pipelines.policy.graph import run
@@ -25,7 +24,7 @@ pytest.importorskip("onnxscript")
 
 CARS = ("traffic-junction/easy", {"env.add_rate": 0.5, "env.slots": 3})
 DEFENDED = {"defence.reliability": True, "defence.alike": True, "defence.rate": 0.2}
-CASES = [(method, *CARS) for method in names.METHODS]
+CASES = [(method, *CARS) for method in METHODS]
 CASES += [
     ("gin", "beacon", DEFENDED | {"defence.warmup": 0, "channel.bits": 4, "message.rounds": 1}),
     ("immac", "beacon", {"channel.budget": 1, "defence.average": "median", "defence.clip": 0.8}),
@@ -35,6 +34,7 @@ CASES += [
         "beacon",
         {"channel.codebook": 8, "message.rounds": 2, "model.agent_id": True, "env.agents": 2},
     ),
+    ("maic", "beacon", {"channel.bits": 8, "own.prune": 0.5, "env.agents": 3}),
     ("commnet", "vmas/simple_tag", {"env.horizon": 4, "model.agent_id": False}),
     ("commnet", "own_tasks:Locks", {"model.agent_id": False, "env.horizon": 2}),
     ("commnet", "own_tasks:Spot", {"model.agent_id": False, "env.horizon": 2}),
@@ -71,6 +71,15 @@ def team_step(policy, now, state, uniform):
     return values
 
 
+def to(receiver, said):
+    return {i: x.get(receiver) if isinstance(x, dict) else x for i, x in said.items()}
+
+
+def bits_in(said):
+    each = (b"".join(x.values()) if isinstance(x, dict) else x for x in said.values() if x)
+    return 8 * sum(map(len, each))
+
+
 @pytest.mark.parametrize(("method", "task", "settings"), CASES, ids=str)
 @torch.no_grad()
 def test_exported_agents_act_as_the_team_does_and_send_its_bits(tmp_path, method, task, settings):
@@ -83,7 +92,7 @@ def test_exported_agents_act_as_the_team_does_and_send_its_bits(tmp_path, method
     state, reported, passed = {}, 0, 0
     now = env.reset()
     for _ in range(2 * env.horizon):
-        uniform = torch.rand(1, count, manifest["draws"] + 32)
+        uniform = torch.rand(1, count, manifest["draws"] + 64)
         values = team_step(policy, now, state, uniform)
         state = {key: values[key] for key in policy.graph.carried.values()}
         alive, inbox, bids = now[keys.ALIVE].flatten().numpy(), {}, 0
@@ -101,12 +110,12 @@ def test_exported_agents_act_as_the_team_does_and_send_its_bits(tmp_path, method
             assert all(agents[g].bid >= agents[a].bid for g in granted for a in asked)
             inbox, bids = {index: inbox[index] for index in granted}, len(asked)
         for _ in range(agents[0].rounds - 1):
-            passed += sum(8 * len(payload) for payload in inbox.values() if payload)
-            inbox = {index: agent.reply(inbox) for index, agent in living.items()}
-        passed += sum(8 * len(payload) for payload in inbox.values() if payload) + 32 * bids
+            passed += bits_in(inbox)
+            inbox = {index: agent.reply(to(index, inbox)) for index, agent in living.items()}
+        passed += bits_in(inbox) + 32 * bids
         reported += int(values.get(keys.BITS, torch.zeros(1)).sum())
         for index, agent in living.items():
-            action, head = agent.act(inbox), values[policy.head][0, index]
+            action, head = agent.act(to(index, inbox)), values[policy.head][0, index]
             if env.task.continuous:
                 expected = torch.stack([head.clamp(-1, 1), values[keys.ACTION_SCALE][0, index]])
                 np.testing.assert_allclose([action, agent.scale], expected, atol=1e-5)
@@ -121,7 +130,8 @@ def test_exported_agents_act_as_the_team_does_and_send_its_bits(tmp_path, method
             )
         now = env.step(env.rand_action(now))["next"]
         now = env.reset() if now[keys.DONE] else now
-    assert passed == reported and (passed > 0) == (method != "silent")
+    assert passed == reported * (2 if method == "dial" else 1)  # its four bits fill a byte
+    assert (passed > 0) == (method != "silent")
 
 
 def test_the_example_the_torch_models_and_a_damaged_packet(tmp_path, root):

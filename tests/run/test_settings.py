@@ -1,6 +1,7 @@
 from dataclasses import asdict
 
 import pytest
+from support import METHODS
 
 from commrl import envs
 from commrl.core.errors import InputError
@@ -9,12 +10,12 @@ from commrl.recipes import catalog
 
 
 def test_every_name_has_a_recipe():
-    assert catalog.METHODS.keys() == names.METHODS.keys()
-    assert catalog.LEARNERS.keys() == names.LEARNERS.keys()
+    for learner in names.LEARNERS:
+        assert catalog.find_recipe(resolve("immac", "beacon", {"learner": learner})).train
 
 
 @pytest.mark.parametrize("preset", names.PRESETS)
-@pytest.mark.parametrize("method", names.METHODS)
+@pytest.mark.parametrize("method", METHODS)
 def test_every_task_has_defaults_that_survive_storage(method, preset):
     for task in envs.TASKS:
         config = resolve(method, task, {"preset": preset})

@@ -1,0 +1,7 @@
+"""GIN with its reward negated, which pays for surprise."""
+
+from commrl.recipes import gin
+
+DEFAULTS = [*gin.DEFAULTS, {"gin.eta": -0.15}]
+PAPER = [gin.PAPER, {"gin.eta": -10}]
+parts = gin.parts
