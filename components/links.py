@@ -85,7 +85,7 @@ class LinkedSenders(Part):
         super().__init__([keys.SENT, keys.LINKED], [keys.SENT])
 
     def compute(self, sent: Tensor, linked: Tensor) -> Tensor:
-        return sent * linked
+        return sent * linked.bool()
 
 
 class LinkedReceivers(Part):

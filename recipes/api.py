@@ -166,13 +166,16 @@ def changed(config: Config, *settings: Mapping[str, Any]) -> Config:
     """A trained run's settings, with changes that its weights allow."""
     changes = {name: value for layer in settings for name, value in flatten(layer).items()}
     config = override(config, changes)
-    late = [f"own.{field.name}" for field in fields(config.own) if field.metadata.get("late")]
-    free = [*CHANGEABLE, *late]
+    free = [*CHANGEABLE, *late_settings(config)]
     if fixed := [
         name for name in changes if name not in free and name.partition(".")[0] not in free
     ]:
         raise InputError(f"{fixed[0]} is fixed by training; {', '.join(free)} can change")
     return config
+
+
+def late_settings(config: Config) -> list[str]:
+    return [f"own.{field.name}" for field in fields(config.own) if field.metadata.get("late")]
 
 
 def evaluate(

@@ -21,15 +21,15 @@ LOGIT = ("agents", "message_logit")
 
 @dataclass(frozen=True, kw_only=True)
 class Own(Settings):
-    bits: int = setting(4, "bits in a message", 1, 1024)
+    bits: int = setting(8, "bits in a message", 1, 1024)
     noise: float = setting(2.0, "deviation of the noise on a bit's logit, in training", 0, 100)
     gain: float = setting(10.0, "scale of the logits, against that noise", 0, 100)
 
 
 DEFAULTS = [
-    {"message": {"remember": True, "to_head": False}},  # so a bit is heard at the next step
-    # There, the task itself holds the one bit for a step.
-    {"when": {"task": "switch"}, "own.bits": 1, "channel.codebook": None, "message.to_head": True},
+    {"message": {"remember": True, "to_head": False}},
+    {"when": {"task": "beacon", "learner": "qmix vdn iql"}, "frames": 120_000},  # noise is slow
+    {"when": {"task": "switch"}, "own.bits": 1, "channel.codebook": None},
 ]
 # Each update is on 32 fresh episodes, with no replay.
 PAPER = {
@@ -64,10 +64,11 @@ def parts(config: Config, env: TaskEnv) -> Parts:
     own, agents = config.own, build.weight_sets(config, env)
     logit = Projection(keys.HIDDEN, LOGIT, config.model.width, own.bits, agents)
     return Parts(
-        encoder=Chain(build.senses(config, env), build.memory(config, env, own.bits)),
+        encoder=build.senses(config, env),
+        # It reads the memory before this step's update, so a bit arrives a step after it is known.
         speaker=Chain(logit, Regularise(own.noise, own.gain)),
         gate=OpenGate(),
         bits=1,
         receiver=SignedMean(),
-        head=build.head(config, env, own.bits),
+        head=Chain(build.memory(config, env, own.bits), build.head(config, env, own.bits)),
     )

@@ -5,6 +5,7 @@ minimization", ICLR 2020.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,7 +30,10 @@ class Own(Settings):
     prune: float = setting(0.0, "share of messages, the smallest, not sent", 0, 1, late=True)
 
 
-DEFAULTS = {"message.remember": True}
+DEFAULTS: list[dict[str, Any]] = [
+    {"message.remember": True},
+    {"when": {"task": "beacon", "learner": "qmix vdn iql"}, "frames": 120_000},  # noise is slow
+]
 PAPER = {
     "learner": "qmix",
     "message.to_head": False,

@@ -159,6 +159,8 @@ def _with_possible_stress(study: Study, configs: list[Config]) -> list[Job]:
         on_cpu = override(recipe.typed(config), {"device": "cpu"})
         changes, possible = _stresses(job, config), []
         for stress in job.stress:
+            if stress[0].startswith("own.") and stress[0] not in api.late_settings(on_cpu):
+                continue  # it is another method's
             try:
                 stressed = api.changed(on_cpu, changes[name := stress_name(*stress)])
                 if stressed.liars.learn and stressed.liars != config.liars:

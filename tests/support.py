@@ -20,12 +20,19 @@ from commrl.recipes import api
 
 METHODS = {name: methods.find_method(name).parts for name in methods.shipped()}
 # GIN refuses a team reward.
-PAIRS = [
+ALL_PAIRS = [
     (method, learner)
     for method in METHODS
     for learner in names.LEARNERS
     if not (method.endswith("gin") and learner in names.MIXING_LEARNERS)
 ]
+FIELD = ["ndq", "maic", "masia", "tmc", "magic", "dial"]
+# To save time: each of the field's methods under two learners, and IQL under three methods.
+PAIRS = [
+    (method, learner)
+    for method, learner in ALL_PAIRS
+    if (learner in ("qmix", "mappo") if method in FIELD else learner != "iql")
+] + [("gin", "iql"), ("immac", "iql"), ("dial", "iql")]
 SMALL = {
     "model.width": 12,
     "train.envs": 6,

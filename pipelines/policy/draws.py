@@ -37,7 +37,10 @@ class Draws(TorchDispatchMode):
         result = func(*args, **kwargs)
         if name in _SAMPLERS:
             stored = self._stored
-            if stored is not None and (size := result.numel() // len(stored)) <= stored.shape[1]:
+            if (
+                stored is not None
+                and (size := result.numel() // stored.shape[0]) <= stored.shape[1]
+            ):
                 result.copy_(stored[:, :size].reshape(result.shape))
                 self._stored = stored[:, size:]
             self.drawn.append(result.to(torch.float32, copy=True))

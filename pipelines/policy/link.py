@@ -53,6 +53,8 @@ RARE = 0.01
 STAGE = "stage_"
 _PERFECT = {"pack", "own_gate", "gate", "meter", "as_sent", "reach", "deliver", "unpack"}
 
+LINKED_BEFORE = (keys.AGENTS, "linked_before")
+
 Stages = Iterator[tuple[str, Module]]
 
 
@@ -191,6 +193,11 @@ class _Builder:
         self.copies = max(1, env.n_agents - 1) if self.addressed else 1
         widths = [values[slot].shape[-1] for slot in spoken[1:]]
         self.layout = Layout(dict(zip(payload, widths, strict=True)))
+        # A message made of the last step's memory alone has already spent a step of any delay.
+        made_by = graph.sources(spoken[1:], replay=False, across_steps=False)
+        current = {slot for slot, key in graph.inputs.items() if key != keys.ALIVE}
+        stale = current.isdisjoint(slot for node in made_by for slot in node.reads)
+        self.waited = int(stale and bool(self.medium and self.medium.delay))
         self.scored = keys.IMPORTANCE in graph.written
         memory = (s for s in values if keys.name(s).partition(".")[0] == keys.name(keys.HIDDEN))
         self.hidden = next((values[slot].shape[-1] for slot in memory), 0)
@@ -213,8 +220,13 @@ class _Builder:
             "pack",
             addressed.AddressedPack(self.layout, agents) if self.addressed else Pack(self.layout),
         )
+        if self.waited:
+            yield (
+                "linked_before",
+                Chain(Copy(keys.LINKED, LINKED_BEFORE), distortion.Delay(LINKED_BEFORE, 1, 1)),
+            )
         if self.medium:
-            yield "linked_senders", links.LinkedSenders()
+            yield "linked_senders", self._linked_senders()
         yield "own_gate", self._link(OWN_OPEN)
         if self.bids and not self.scored:
             yield "scorer", build.novelty(self.config, self.obs_size)
@@ -228,6 +240,9 @@ class _Builder:
         yield from self._travelling(to_self=self.include_own or bool(defences))
         yield from defences.items()
         yield "unpack", Unpack(self.layout)
+
+    def _linked_senders(self) -> Module:
+        return links.LinkedSenders().remap({keys.LINKED: LINKED_BEFORE} if self.waited else {})
 
     def _link(self, writes: Key) -> Module:
         return addressed.AddressedLink(writes) if self.addressed else Link().remap({ON_AIR: writes})
@@ -245,7 +260,7 @@ class _Builder:
         chosen, slots = self.config.liars, self.config.liars.slots
         yield "forced_gate", liars.ForceGate(slots, opened=chosen.kind != "muted")
         if self.medium:
-            yield "linked_liars", links.LinkedSenders()
+            yield "linked_liars", self._linked_senders()
         if chosen.kind not in ("muted", "inflating"):
             learned = f"learned_liar_{chosen.count}_{chosen.collude}"
             learned += "" if chosen.first is None else f"_from_{chosen.first}"
@@ -309,7 +324,10 @@ class _Builder:
         channel, size, each = self.config.channel, self.layout.size, self._on_each_link
         if channel.noise:
             yield "noise", each(distortion.Noise(channel.noise, size))
-        if exchanges := (channel.delay + (self.medium.delay if self.medium else 0)) * self.rounds:
+        if (
+            exchanges := (channel.delay + (self.medium.delay - self.waited if self.medium else 0))
+            * self.rounds
+        ):
             yield "delay", each(distortion.Delay(PACKET, size, exchanges))
             yield "delayed_gate", each(distortion.Delay(ON_AIR, 1, exchanges))
         masks: dict[str, Module] = {}

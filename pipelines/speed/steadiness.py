@@ -50,7 +50,8 @@ class Steadiness:
             inputs = [self._example[slot] for slot in node.reads]
             generators = _other_generators()
             device = next(iter(self._example.values())).device
-            with same_draws(device), torch.no_grad(), watching() as watch:
+            plain = torch.inference_mode(False)
+            with same_draws(device), plain, torch.no_grad(), watching() as watch:
                 node.function(*inputs)
             if watch.reads:
                 return f"reads a tensor's values in Python ({watch.reads[0].strip('_')})"

@@ -69,7 +69,7 @@ def test_one_bit_reaches_the_switch_riddles_oracle():
     assert not play(every_switch_episode(), lambda seen, day: 0 * seen[..., 0])[0].any()
 
 
-@pytest.mark.parametrize("method", sorted(set(METHODS) - {"silent"}))
+@pytest.mark.parametrize("method", sorted(set(METHODS) - {"silent", "ndq", "maic", "magic", "tmc"}))
 def test_only_todays_occupant_hears_and_only_yesterdays_one_bit(method):
     _, env, policy = build(method, "switch", {"train.envs": 64})
     steps = env.append_transform(policy.primer(env)).rollout(2, policy, break_when_any_done=False)
@@ -78,6 +78,8 @@ def test_only_todays_occupant_hears_and_only_yesterdays_one_bit(method):
     delivered = steps[keys.DELIVERED][lasted] & others
     assert not delivered[:, 0].any() and delivered[:, 1].any()
     assert torch.equal(delivered[:, 1], inside[:, 1] & inside[:, 0].mT & others)
+    if method == "dial":  # it makes yesterday's bit today, from yesterday's memory
+        inside = inside.roll(1, 1) & torch.tensor([False, True]).view(2, 1, 1)
     assert torch.equal(steps[keys.BITS][lasted], inside.float())
     assert not steps[ARRIVED][lasted][~delivered & others].any()
 

@@ -244,7 +244,7 @@ def test_every_weight_is_trained_by_its_own_objective_alone(method, learner, gat
             name for name, grad in zip(named, found, strict=True) if grad is not None and grad.any()
         }
 
-    predictor = {name for name in named if "predictor" in name}
+    predictor = {name for name in named if "predictor" in name and "loss_aux" in losses}
     if predictor:
         assert trained_by(losses.pop("loss_aux")) == predictor
     task_loss = sum(value for name, value in losses.items() if name.startswith("loss"))

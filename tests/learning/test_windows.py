@@ -4,7 +4,7 @@ import csv
 
 import pytest
 import torch
-from support import PAIRS, assert_same_run, build, loss_for, quick_options, train_small
+from support import METHODS, assert_same_run, build, loss_for, quick_options, train_small
 from torch.testing import assert_close
 
 from commrl.core import keys
@@ -30,7 +30,7 @@ def windows(method, task, steps, *settings):
 
 @pytest.mark.parametrize(
     ("method", "task", "settings"),
-    [(method, "beacon", {"learner": learner}) for method, learner in PAIRS if learner == "iql"]
+    [(method, "beacon", {"learner": "iql"}) for method in METHODS]
     + [
         ("gin", "traffic-junction/easy", LINK | {"env.horizon": 7, "env.add_rate": 0.6}),
         ("tarmac", "combat/3m", {"env.horizon": 9}),

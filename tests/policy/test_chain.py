@@ -28,7 +28,7 @@ TASKS = [
     ("predator-prey/easy", {"env.size": 3, "env.predators": 2}),
 ]
 VARIANTS = [(method, {"learner": learner}) for method, learner in PAIRS]
-VARIANTS += [(method, {"preset": "paper"}) for method in METHODS]
+VARIANTS += [(method, {"preset": "paper", "q.epsilon_start": 1}) for method in METHODS]
 VARIANTS += [
     ("immac", {"learner": "qmix", "gate.kind": "learned"}),
     ("immac", {"learner": "reinforce", "gate.kind": "random", "receiver.kind": "mean"}),
@@ -97,12 +97,14 @@ def test_acting_and_learning_agree(method, settings, task, options, monkeypatch)
 def test_only_the_channel_crosses_agents(method, settings, why):
     _, _, policy, episodes = collected(method, "beacon", settings)
     decisions = [s for s in policy.graph.stored if s[-1].startswith(("sent", "gate_opened"))]
+    # MAGIC's gate follows its draws, of which agent 0's come first: 1 opens a link, and 0 shuts it.
+    drawn = [slot for slot in policy.graph.stored if slot[-1].startswith("agents_sent")]
     head = keys.LOGITS if policy.writes(keys.LOGITS) else keys.ACTION_VALUE
 
     def others_notice_agent_0():
         changed = episodes.clone()
         for slot in (keys.OBSERVATION, *policy.graph.stored):
-            if changed[slot].is_floating_point():
+            if changed[slot].is_floating_point() and slot not in drawn:
                 changed[slot][:, :, 0] += torch.rand_like(changed[slot][:, :, 0])
         before, after = (policy.unroll(batch, [head])[head] for batch in (episodes, changed))
         assert not torch.equal(before[:, :, 0], after[:, :, 0])
@@ -113,6 +115,8 @@ def test_only_the_channel_crosses_agents(method, settings, why):
     assert others_notice_agent_0() == (method != "silent")
     for slot in decisions if why == "silent" else [keys.ALIVE]:
         episodes[slot][:, :, 0] = False
+    for slot in drawn if why == "silent" else ():
+        episodes[slot][:, :, :4] = 0
     assert not others_notice_agent_0()
 
 

@@ -58,6 +58,8 @@ def test_total_loss_equals_no_messages_but_still_costs_bits(method):
         alone = episodes.clone()
         for slot in (slot for slot in policy.graph.stored if slot[-1].startswith("sent")):
             alone[slot][:, :, OTHERS[agent]] = False
+        for slot in (slot for slot in policy.graph.stored if slot[-1].startswith("agents_sent")):
+            alone[slot].unflatten(-1, (4, 4))[:, :, OTHERS[agent], agent] = 0  # MAGIC's draws
         assert_close(logits(deaf, episodes)[:, :, agent], logits(policy, alone)[:, :, agent])
 
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from support import PAIRS, assert_same_run, quick_options, train_small
+from support import ALL_PAIRS, PAIRS, assert_same_run, quick_options, train_small
 from torch.optim import rmsprop
 
 from commrl.components import Part
@@ -80,7 +80,13 @@ def assert_replays_exactly(tmp_path, tapes, caplog, method, task, *settings):
     assert_same_run(tmp_path / "graphs", tmp_path / "plain")
 
 
-@pytest.mark.parametrize(("method", "learner"), PAIRS)
+@pytest.mark.parametrize(
+    ("method", "learner"),
+    [
+        pair if pair in PAIRS[::3] else pytest.param(*pair, marks=pytest.mark.slow)
+        for pair in ALL_PAIRS
+    ],
+)
 def test_replayed_collections_and_updates_equal_plain_ones(
     tmp_path, tapes, caplog, method, learner
 ):

@@ -130,7 +130,7 @@ def test_exported_agents_act_as_the_team_does_and_send_its_bits(tmp_path, method
             )
         now = env.step(env.rand_action(now))["next"]
         now = env.reset() if now[keys.DONE] else now
-    assert passed == reported * (2 if method == "dial" else 1)  # its four bits fill a byte
+    assert passed == reported
     assert (passed > 0) == (method != "silent")
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import pytest
 import relay_task
 import torch
-from support import METHODS, SMALL, assert_same_run, build, flags, loss_for, train_small
+from support import FIELD, METHODS, SMALL, assert_same_run, build, flags, loss_for, train_small
 
 from commrl.components import Chain, Loss, OpenGate, RandomGate
 from commrl.core import keys
@@ -23,7 +23,6 @@ from commrl.recipes.analyse import analyse
 from commrl.recipes.cli.main import main
 from commrl.recipes.sweep import sweep
 
-FIELD = ["ndq", "maic", "masia", "tmc", "magic", "dial"]
 SHORT = {"frames": 100}
 
 
