@@ -54,7 +54,7 @@ class ChangeGate(Part):
     """In evaluation, send if the message has moved from the last one sent, or after a wait."""
 
     def __init__(self, actions: int, threshold: float, patience: int) -> None:
-        state = {LAST_SENT: actions, WAITED: 1}
+        state: dict[keys.Key, int] = {LAST_SENT: actions, WAITED: 1}
         super().__init__([keys.MESSAGE, *state], [keys.SENT, *state], state)
         self.threshold, self.patience = threshold, patience
 

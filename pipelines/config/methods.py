@@ -5,7 +5,7 @@ import pkgutil
 import re
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, make_dataclass
+from dataclasses import Field, dataclass, make_dataclass
 from functools import cache
 from importlib.machinery import SourceFileLoader
 from importlib.util import module_from_spec, spec_from_loader
@@ -71,14 +71,14 @@ def _read(source: Any, name: str) -> Method:
 
 def own_settings(source: Any) -> type[Settings]:
     """Its `Own`, which also takes any other name, since a study gives all its methods the same."""
-    own = getattr(source, "Own", None)
-    return _opened(own) if isinstance(own, type) and issubclass(own, Settings) else OpenSettings
+    own: Any = getattr(source, "Own", None)
+    declared = isinstance(own, type) and issubclass(own, Settings)
+    return _opened(own) if declared else OpenSettings
 
 
 @cache
 def _opened(own: type[Settings]) -> type[Settings]:
-    declared = {name for name, x in vars(own).items() if type(x).__name__ == "Field"}
-    if declared:
+    if any(isinstance(value, Field) for value in vars(own).values()):
         raise InputError("Own must be declared with @dataclass(frozen=True, kw_only=True)")
     bases = (own,) if issubclass(own, OpenSettings) else (own, OpenSettings)
     return make_dataclass(own.__name__, [], bases=bases, frozen=True, kw_only=True)

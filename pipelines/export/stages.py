@@ -150,8 +150,8 @@ class Agent:
         graph, me = self.policy.graph, torch.ones(1, 1, dtype=torch.bool)
         everyone = torch.cat([me, inputs["alive"][:, None]]) if "alive" in inputs else me
         if index == 0:
-            given = {keys.OBSERVATION: "observation", keys.ACTION_MASK: "action_mask"}
-            values |= {s: inputs[given[k]][None] for s, k in graph.inputs.items() if k in given}
+            named = {keys.OBSERVATION: "observation", keys.ACTION_MASK: "action_mask"}
+            values |= {s: inputs[named[k]][None] for s, k in graph.inputs.items() if k in named}
             pieces = inputs["memory"][None].split(list(self.memory.values()), -1)
             values |= dict(zip(self.memory, pieces, strict=True))
         else:

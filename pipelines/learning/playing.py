@@ -168,7 +168,7 @@ class Player:
 def _stacked(rows: list[Row]) -> Batch:
     """A figure that a row lacks is NaN there."""
     shown = {key: value for row in rows for key, value in row.items()}
-    absent = {k: x * torch.nan for k, x in shown.items() if keys.path(k)[0] == keys.FIGURES}
+    absent: Any = {k: x * torch.nan for k, x in shown.items() if keys.path(k)[0] == keys.FIGURES}
     return {key: torch.stack([row.get(key, absent.get(key)) for row in rows], 1) for key in shown}
 
 

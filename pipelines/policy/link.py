@@ -296,7 +296,9 @@ class _Builder:
             self._on_each_link,
         )
         bid_bits = (channel.bid_bits or bits) if self.bids else None
-        asking = {keys.SENT: addressed.ASKS, OWN_OPEN: addressed.ASKS} if self.addressed else {}
+        asking: dict[Key, Key] = (
+            {keys.SENT: addressed.ASKS, OWN_OPEN: addressed.ASKS} if self.addressed else {}
+        )
         if self.bids and self.addressed:
             yield "asks", addressed.AnyLink()
         if bid_bits:

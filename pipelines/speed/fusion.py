@@ -120,10 +120,10 @@ class Step(nn.Module):
     def forward(self, *tensors: Tensor) -> list[Tensor]:
         values = dict(zip([*self.carried, *self.given], tensors, strict=True))
         for slot, key in zip(self.carried, self.state_keys, strict=True):
-            state = values[slot]
+            held = values[slot]
             if self.facts.births and key not in self.graph.lasting:
-                state = state.masked_fill(values[_INIT][:, : state.shape[1]], 0)
-            values[slot] = state.expand(-1, self.facts.agents, -1)
+                held = held.masked_fill(values[_INIT][:, : held.shape[1]], 0)
+            values[slot] = held.expand(-1, self.facts.agents, -1)
         run(self.nodes, values)
         state = self.narrowed([values[slot] for slot in self._next])
         return [*state, *(values[slot] for slot in self.wanted)]
