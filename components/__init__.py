@@ -7,6 +7,8 @@ from commrl.components.actors import (
     EpsilonGreedy,
     GaussianActionLikelihood,
     GaussianActor,
+    RandomActor,
+    Scripted,
 )
 from commrl.components.addressed import PruneGate, other_living
 from commrl.components.aggregators import (
@@ -80,12 +82,14 @@ __all__ = [
     "Projection",
     "PruneGate",
     "RNDScorer",
+    "RandomActor",
     "RandomGate",
     "RateGate",
     "RateShift",
     "Reflection",
     "ReportGenerator",
     "Salience",
+    "Scripted",
     "StateGuess",
     "StayInBounds",
     "Synchrony",

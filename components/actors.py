@@ -1,6 +1,7 @@
 """From a head's outputs to an action. TorchRL's exploration type turns chance on or off."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -8,6 +9,7 @@ from torchrl.envs.utils import ExplorationType, exploration_type
 
 from commrl.components.part import Part
 from commrl.core import choices, keys
+from commrl.core.compact import Observation, dense
 
 SCALES = (0.02, 2.0)  # past these, exploration is either absent or all clipped
 
@@ -117,3 +119,30 @@ class GaussianActionLikelihood(Part):
         spread = (scale * math.sqrt(2 * math.pi)).log()
         density = -0.5 * ((action - mean) / scale).square() - spread
         return (density * used).sum(-1, True), ((spread + 0.5) * used).sum(-1, True)
+
+
+class RandomActor(Part):
+    """Any legal action, or any in [-1, 1], with equal chances and in evaluation too."""
+
+    replayed = True
+
+    def __init__(self, continuous: bool, parts: int | None = None) -> None:
+        super().__init__([keys.ACTION_MASK], [keys.ACTION])
+        self.continuous, self.parts = continuous, parts
+
+    def compute(self, legal: Tensor) -> Tensor:
+        luck = torch.rand_like(legal, dtype=torch.float)
+        return 2 * luck - 1 if self.continuous else choices.best(luck + legal, self.parts)
+
+
+class Scripted(Part):
+    """A function in place of a network: from observations [*B, N, size] to actions."""
+
+    replayed = True
+
+    def __init__(self, function: Callable[[Tensor], Tensor], size: int) -> None:
+        super().__init__([keys.OBSERVATION], [keys.ACTION])
+        self.function, self.size = function, size
+
+    def compute(self, observation: Observation) -> Tensor:
+        return self.function(dense(observation, self.size))

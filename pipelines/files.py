@@ -1,11 +1,14 @@
 """What all stored things share: one writer for a folder, and files replaced whole or not at all."""
 
+import csv
 import hashlib
+import io
 import json
+import math
 import os
 import platform
 import shutil
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from importlib.metadata import version
 from pathlib import Path
@@ -150,3 +153,15 @@ def unless_held_open() -> Iterator[None]:
             f"{error.filename} cannot be replaced, perhaps because another program has it open. "
             "It is tried again each time, and by `commrl resume` once the run has finished."
         )
+
+
+def as_csv(rows: Iterable[Sequence[Any]]) -> str:
+    text = io.StringIO()
+    csv.writer(text).writerows(map(_cell, row) for row in rows)
+    return text.getvalue()
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, str):  # a spreadsheet would run these as formulas
+        return f"'{value}" if value.lstrip().startswith(("=", "+", "-", "@")) else value
+    return "" if value is None or math.isnan(value) else value

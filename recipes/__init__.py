@@ -5,3 +5,4 @@ METHODS = (
     *("immac", "immac-tarmac", "gin", "curious-gin"),
     *("silent", "commnet", "ic3net", "tarmac", "ndq", "maic", "masia", "tmc", "magic", "dial"),
 )
+YARDSTICKS = ("random-play", "heuristic")  # methods with nothing to learn

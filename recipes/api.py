@@ -1,6 +1,6 @@
 """Training, resuming, loading and scoring a run, as functions."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import fields, replace
 from functools import cached_property
@@ -21,8 +21,9 @@ from commrl.pipelines.run import Run, RunFolder
 from commrl.pipelines.run.checkpoints import fitting
 from commrl.pipelines.run.evaluation import BATCH
 from commrl.pipelines.run.history import Clocks
-from commrl.pipelines.run.restoring import assemble, restore, unread_in_evaluation
+from commrl.pipelines.run.restoring import assemble, calibrate, restore, unread_in_evaluation
 from commrl.pipelines.run.room import held_values
+from commrl.pipelines.run.starting import inherited
 from commrl.recipes.catalog import Recipe, find_recipe
 from commrl.recipes.held import Held, Origin
 
@@ -50,6 +51,7 @@ def train(
     task: Any,
     *settings: Mapping[str, Any],
     out: File | None = None,
+    init: File | None = None,
     recipe: Any = None,
     quiet: bool = False,
     started: Clocks | None = None,
@@ -60,13 +62,18 @@ def train(
     `method` is a name, a `.py` file or a function `parts(config, env)`. `task` is a name, or a
     class or function that makes one. `settings` are as in `resolve`:
     `train("immac", "beacon", {"gate.rate": 0.1, "seed": 3})`. One that the run never reads is
-    refused. After `seconds`, it saves and raises `Interrupted`.
+    refused. It starts from the team in the run folder `init`, if there is one. After `seconds`,
+    it saves and raises `Interrupted`.
     """
     if methods.is_file(method) or not isinstance(method, str):
         if recipe is not None:
             raise InputError("a method of your own takes no recipe; define train(run) beside it")
         recipe = method
-    config = resolve(method, name_of(task), *settings)
+    settings += () if init is None else ({"init": str(init)},)
+    config = resolve(method := methods.find_method(method), name_of(task), *settings)
+    if config.init is not None:
+        shaping = inherited(RunFolder(config.init), config.method)
+        config = resolve(method, config.task, shaping, *settings)
     found = find_recipe(config, recipe)
     folder = RunFolder(out) if out is not None else _unused_folder(config)
     options: dict[str, Any] = {"quiet": quiet, "started": started, "seconds": seconds}
@@ -186,11 +193,27 @@ def evaluate(
     device: str = "cpu",
     recipe: Any = None,
     task: Any = None,
+    beside: Sequence[Any] = (),
 ) -> dict[str, Any]:
-    """Score a run's last checkpoint; by default on the episodes of its own last evaluation."""
+    """Score a run's last checkpoint; by default on the episodes of its own last evaluation.
+
+    Each scripted method that it is set `beside` plays them too, and gives `beside/NAME`.
+    """
     stored = locate(folder)
     config, found = open_run(stored, recipe, task, {"device": device}, *settings)
-    return scores(stored, config, found, given_names(*settings), episodes, seed)
+    yardsticks = list(map(methods.find_method, beside))
+    figures = scores(stored, config, found, given_names(*settings), episodes, seed)
+    for method in yardsticks:
+        plain = replace(config, own=method.own(), liars=link_sections.Liars())
+        policy, env = assemble(replace(plain, defence=link_sections.Defence()), method.parts)
+        with closing(env):
+            if next(policy.parameters(), None) is not None:
+                raise InputError(f"{method.name} has weights to train, so it is no yardstick")
+            calibrate(policy, plain, env, list(policy.modules()))
+            played = config.seed if seed is None else int(seed)
+            found_there = services.evaluate(policy, plain, figures["episodes"], played, env=env)
+        figures[f"beside/{method.name}"] = found_there["return"]
+    return figures
 
 
 def scores(

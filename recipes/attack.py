@@ -141,7 +141,7 @@ def _scripted(config: Config) -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def _learning(config: Config) -> Config:
-    schedule = {"train.schedule_frames": config.frames, "train.max_steps": None}
+    schedule = {"train.schedule_frames": config.frames, "train.max_steps": None, "init": None}
     return override(config, _TRAINING | _EXPLORING | schedule)
 
 

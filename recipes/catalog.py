@@ -76,10 +76,14 @@ def find_recipe(config: Config, given: Any = None) -> Recipe:
     # Imported by name, since each of these files also runs the command line as a script.
     loop = _SHARED_LOOPS.get(config.learner, config.learner)
     train = getattr(source, "train", None) or importlib.import_module(f"{__package__}.{loop}").train
-    return Recipe(parts, stand_still if config.liars.frozen_team else train, own, file)
+
+    def learner(run: Run) -> None:
+        (stand_still if config.liars.frozen_team or run.scripted else train)(run)
+
+    return Recipe(parts, learner, own, file)
 
 
 def stand_still(run: Run) -> None:
-    """A frozen team's learner. The run itself trains the liars."""
+    """A frozen or scripted team's learner. The run itself trains any liars."""
     for _ in run.collections(EpisodeCollector(run.env, run.policy)):
         pass

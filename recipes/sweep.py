@@ -27,7 +27,7 @@ from commrl.pipelines.study.folder import (
 )
 from commrl.pipelines.study.local import LocalPool, default_workers, devices_for
 from commrl.pipelines.study.plan import Job, Study, read_study
-from commrl.pipelines.study.pool import Pool
+from commrl.pipelines.study.pool import Pool, Work
 from commrl.pipelines.study.schedule import run_all
 from commrl.recipes import api
 from commrl.recipes.catalog import find_recipe
@@ -50,46 +50,57 @@ def sweep(
 
     Workers import the calling script again, so call this under `if __name__ == "__main__"`.
     """
-    if workers is not None and not 1 <= workers <= MAX_WORKERS:
-        raise InputError(f"workers must be from 1 to {MAX_WORKERS}, got {workers}")
     folder = StudyFolder(Path(out).resolve())
     if folder.manifest.exists():
         folder.read_manifest()
     elif not folder.is_free():
         raise InputError(f"{out} is in use and holds no study; choose another --out")
+    study = checked_study(file, size, folder)
+    configs = [_config_of(job, folder) for job in study.variants]
+    jobs = replace(study, variants=_with_possible_stress(study, configs)).jobs()
+    pool = pool_for(work, study, configs, workers, device, ray)
+    # The pool closes before the lock is released, so that no worker outlasts it.
+    with ExitStack() as stack, closing(pool):
+        stack.enter_context(folder.locked())
+        fields = ("label", "arena", "seed", "folder")
+        folder.write_manifest(
+            [{k: getattr(j, k) for k in fields} for j in jobs], study.baseline, **study.report
+        )
+        missing = {j.folder: j for j in jobs if not _is_done(j, folder.path / j.folder)}
+        return run_all(pool, list(missing.values()), folder, quiet)
+
+
+def checked_study(file: api.File, size: str | None, folder: StudyFolder) -> Study:
+    """This builds all that each run will, so that nothing starts unless all can."""
     if (home := str(Path(file).resolve().parent)) not in sys.path:
         sys.path.append(home)
 
     def unread(config: Config, file: Path | None, names: set[str]) -> set[str]:
-        """This builds all that the run will, so that nothing starts unless all can."""
         recipe, run = find_recipe(config, file), RunFolder(folder.path / "unused")
         config = recipe.typed(config)
         return unread_in_training(config, recipe.parts, recipe.train, run, recipe.to_check(names))
 
-    study = read_study(Path(file), size, unread, folder.path)
-    configs = [_config_of(job, folder) for job in study.variants]
-    jobs = replace(study, variants=_with_possible_stress(study, configs)).jobs()
+    return read_study(Path(file), size, unread, folder.path)
+
+
+def pool_for(
+    task: Work,
+    study: Study,
+    configs: list[Config],
+    workers: int | None,
+    device: str | None,
+    ray: str | None,
+) -> Pool:
+    if workers is not None and not 1 <= workers <= MAX_WORKERS:
+        raise InputError(f"workers must be from 1 to {MAX_WORKERS}, got {workers}")
     if device is None and len(named := {config.device for config in configs}) > 1:
         raise InputError(f"a study trains on one kind of device, not {' and '.join(sorted(named))}")
     device, threads = device or configs[0].device, max(config.threads for config in configs)
-    with ExitStack() as stack:
-        pool: Pool
-        if ray is None:
-            find_device(device)
-            devices = devices_for(device)
-            pool = LocalPool(
-                work, study.home, workers or default_workers(threads, devices), devices
-            )
-        else:
-            pool = RayPool(work, study.home, workers, ray, device, threads)
-        with closing(pool):  # before the lock is released, so that no worker outlasts it
-            stack.enter_context(folder.locked())
-            fields = ("label", "arena", "seed", "folder")
-            folder.write_manifest(
-                [{k: getattr(j, k) for k in fields} for j in jobs], study.baseline, **study.report
-            )
-            missing = {j.folder: j for j in jobs if not _is_done(j, folder.path / j.folder)}
-            return run_all(pool, list(missing.values()), folder, quiet)
+    if ray is not None:
+        return RayPool(task, study.home, workers, ray, device, threads)
+    find_device(device)
+    devices = devices_for(device)
+    return LocalPool(task, study.home, workers or default_workers(threads, devices), devices)
 
 
 def work(job: Job, folder: Path, device: str, seconds: float | None) -> None:

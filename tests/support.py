@@ -2,6 +2,7 @@
 
 import torch
 
+from commrl import recipes
 from commrl.core import keys
 from commrl.pipelines.config import methods, names, resolve
 from commrl.pipelines.learning import (
@@ -18,7 +19,7 @@ from commrl.pipelines.policy.link import connect
 from commrl.pipelines.run import RunFolder, seeding
 from commrl.recipes import api
 
-METHODS = {name: methods.find_method(name).parts for name in methods.shipped()}
+METHODS = {name: methods.find_method(name).parts for name in recipes.METHODS}
 # GIN refuses a team reward.
 ALL_PAIRS = [
     (method, learner)

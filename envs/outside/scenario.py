@@ -3,7 +3,7 @@
 import math
 import random
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -106,6 +106,26 @@ class ScenarioTask(OutsideTask):
     def positions(self, world: World) -> Tensor:
         places = torch.stack([agent.state.pos for agent in self._env.agents], 1)
         return places.expand(len(world["step"]), -1, -1)
+
+    def heuristic(self) -> Callable[[Tensor], Tensor]:
+        kind = type(self._env.scenario).make_world.__globals__.get("HeuristicPolicy")
+        if kind is None or self._discrete:
+            lacks = "continuous actions" if kind else "a HeuristicPolicy beside its scenario"
+            raise InputError(f"the heuristic needs {lacks}, which {self.source.name} lacks")
+        with blaming(self.source.name, "its heuristic"):
+            policy, ranges = kind(continuous_action=True), [x.u_range for x in self._env.agents]
+        sizes = [sum(map(math.prod, shapes)) for shapes in self._shapes]
+
+        def act(observation: Tensor) -> Tensor:
+            seen = observation.flatten(0, -3)
+            action = seen.new_zeros(*seen.shape[:2], self.n_actions)
+            with blaming(self.source.name, "its heuristic"):
+                for slot, (size, reach) in enumerate(zip(sizes, ranges, strict=True)):
+                    own = policy.compute_action(seen[:, slot, :size].clone(), reach) / reach
+                    action[:, slot, : own.shape[-1]] = own
+            return action.view(*observation.shape[:-1], -1)
+
+        return act
 
     def scene(self, world: World, action: Tensor | None) -> Scene:
         try:

@@ -1,6 +1,7 @@
 """What a task's rules provide. `B` is environments and `N` agents."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -132,6 +133,10 @@ class Task(ABC):
     def positions(self, world: World) -> Tensor:
         """[B, N, 2]: where each agent is."""
         raise InputError("agents have no positions in this task, so no range applies")
+
+    def heuristic(self) -> Callable[[Tensor], Tensor]:
+        """A scripted policy that comes with the task: from observations to actions."""
+        raise InputError("this task comes with no heuristic; only some VMAS scenarios do")
 
     def scene(self, world: World, action: Tensor | None) -> Scene:
         """The first environment, after the `action` that led to it."""

@@ -4,7 +4,7 @@ import importlib
 import pkgutil
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import Field, dataclass, make_dataclass
 from functools import cache
 from importlib.machinery import SourceFileLoader
@@ -16,11 +16,11 @@ from typing import Any
 from commrl.core.errors import InputError, unknown_name
 from commrl.core.settings import OpenSettings, Settings
 
-SHIPPED = "commrl.recipes"  # its `METHODS` lists them
+SHIPPED = "commrl.recipes"  # it lists them
 MAX_NAME = 100
 _neighbours: dict[str, Path] = {}  # a module's name, and the recipes' folder that last held one
 
-Rules = list[Mapping[str, Any]]
+Rules = Sequence[Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,8 @@ class Method:
 
 
 def shipped() -> list[str]:
-    return list(importlib.import_module(SHIPPED).METHODS)
+    package = importlib.import_module(SHIPPED)
+    return [*package.METHODS, *package.YARDSTICKS]
 
 
 def is_file(method: Any) -> bool:

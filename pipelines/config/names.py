@@ -10,6 +10,7 @@ LEARNERS = {
 }
 PRESETS = {
     "tuned": "the best settings known for the task",
+    "general": "those that a task of your own gets, with no rule for this one",
     "paper": "the settings of the method's paper",
 }
 

@@ -13,12 +13,14 @@ from typing import Any
 from commrl import envs
 from commrl.core.errors import InputError, unknown_name
 from commrl.core.settings import as_record, flatten, override
+from commrl.envs.outside.finding import is_outside
 from commrl.pipelines.config import names
 from commrl.pipelines.config.methods import Rules, find_method
 from commrl.pipelines.config.schema import Config
 from commrl.pipelines.config.sections import contradicted
 
 MAX_FILE_BYTES = 1_000_000
+UNKNOWN_TASK = "module:factory"
 
 
 def resolve(method: Any, task: str, *changes: Mapping[str, Any]) -> Config:
@@ -35,11 +37,15 @@ def resolve(method: Any, task: str, *changes: Mapping[str, Any]) -> Config:
                 raise InputError(f"the settings are for {name} {value!r}, not {identity[name]!r}")
     shared, paper = _rules(), identity["preset"] == "paper"
     rules = [*shared["tune"], *found.defaults, *([*shared["paper"], *found.paper] if paper else [])]
+    general = {"task": UNKNOWN_TASK} if identity["preset"] == "general" else {}
     if "learner" not in identity:
         choosing = [rule for rule in rules if "learner" in rule]
-        identity["learner"] = list(_matching(choosing, identity))[-1]["learner"]
+        identity["learner"] = list(_matching(choosing, identity | general))[-1]["learner"]
+    defaults = [*_matching(rules, identity | general), *_matching(shared["require"], identity)]
+    if general and not is_outside(task):
+        defaults = [{k: v for k, v in x.items() if not k.startswith("env.")} for x in defaults]
     merged: dict[str, Any] = {}
-    for layer in [*_matching([*rules, *shared["require"]], identity), *layers]:
+    for layer in [*defaults, *layers]:
         merged |= _displaced(layer) | layer
     merged.pop("learner", None)
     config = override(replace(untuned(identity), own=found.own()), merged)

@@ -20,6 +20,7 @@ class Config(Settings):
     seed: int = setting(0, "decides the weights, the episodes and every draw", 0, 2**32 - 1)
     device: str = setting("cpu", "cpu, cuda, cuda:1, ...")
     threads: int = setting(1, "CPU threads; these small networks rarely gain from more", 1, 256)
+    init: str | None = setting(None, "a run folder whose trained team this run starts from")
     env: Settings
     model: sections.Model = field(default_factory=sections.Model)
     message: sections.Message = field(default_factory=sections.Message)

@@ -31,6 +31,7 @@ class Updater:
 
     def __init__(self, loss: nn.Module, settings: Optim) -> None:
         self.settings, self._loss = settings, loss
+        self.warmth = 1.0  # the share of its rate that the next `set_progress` gives it
         parts = (module for module in loss.modules() if isinstance(module, Part))
         self._unproven = [part for part in parts if _trainable(part) and not is_ours(part)]
         apart = [
@@ -77,7 +78,7 @@ class Updater:
         """Lower the learner's rate over the second half of the schedule."""
         fallen = max(0.0, 2 * progress - 1) * (1 - self.settings.final_lr_share)
         for group in (optimizer.param_groups[0] for optimizer in self._scheduled):
-            rate = self.settings.lr * (1 - fallen)
+            rate = self.settings.lr * (1 - fallen) * self.warmth
             group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate
 
     def update(self, batch: TensorDictBase) -> dict[str, float]:

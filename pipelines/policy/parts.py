@@ -16,7 +16,7 @@ from commrl.pipelines.policy.policy import Policy
 class Parts:
     """encoder → scorer → rounds × (speaker → gate → channel → receiver → listener) → head."""
 
-    encoder: Module  # observation → embedding or hidden
+    encoder: Module | None = None  # observation → embedding or hidden
     scorer: Module | None = None  # → importance
     speaker: Module | None = None  # → message
     gate: Module | None = None  # → sent

@@ -1,13 +1,12 @@
 """The tables, to read and as spreadsheets. Users' names stay text in each."""
 
-import csv
-import io
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from commrl.pipelines.files import as_csv
 from commrl.pipelines.report.analysis import MESSAGE_FIGURES, Analysis
 from commrl.pipelines.report.figures import Chart
 from commrl.pipelines.run.metrics import HEADLINE, judged_return
@@ -170,7 +169,7 @@ def spreadsheets(analysis: Analysis) -> dict[str, str]:
             [label, *map(float, [*score, *analysis.improvement.get(label, [math.nan] * 3)])]
         )
     found = {"scores": scores, "runs": runs, "stress": stress, "overall": overall}
-    return {f"{name}.csv": _csv(rows) for name, rows in found.items()}
+    return {f"{name}.csv": as_csv(rows) for name, rows in found.items()}
 
 
 def data_of(chart: Chart) -> str:
@@ -181,16 +180,4 @@ def data_of(chart: Chart) -> str:
     for series in chart.series:
         points = zip(series.x, *(np.atleast_1d(x).tolist() for x in series.y), strict=True)
         rows += [[series.panel, series.label, series.measure, *point] for point in points]
-    return _csv(rows)
-
-
-def _csv(rows: Iterable[Sequence[Any]]) -> str:
-    text = io.StringIO()
-    csv.writer(text).writerows(map(_cell, row) for row in rows)
-    return text.getvalue()
-
-
-def _cell(value: Any) -> Any:
-    if isinstance(value, str):  # a spreadsheet would run these as formulas
-        return f"'{value}" if value.lstrip().startswith(("=", "+", "-", "@")) else value
-    return "" if value is None or math.isnan(value) else value
+    return as_csv(rows)

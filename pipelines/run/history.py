@@ -36,6 +36,7 @@ class History:
         self.run_id = uuid.uuid4().hex[:12]
         self.frames = 0
         self.rows: list[dict[str, Any]] = []
+        self.findings: list[str] = []  # on the last evaluation
         self.training = Tally()  # since the last row
         # The policy's values that evaluation replaces; None while it has yet to settle them.
         self.settled: dict[str, Tensor] | None = None
@@ -57,6 +58,7 @@ class History:
         """The last evaluation, and the time that the run has taken over all its starts."""
         scores = {k: v for k, v in self.rows[-1].items() if not k.startswith("train/")}
         wall, cpu = self._seconds()
+        scores["findings"] = self.findings if self.finished else []
         return scores | {"finished": self.finished, "wall_seconds": wall, "cpu_seconds": cpu}
 
     def publish(self, folder: RunFolder, with_curves: bool) -> None:
@@ -77,6 +79,7 @@ class History:
             "run_id": self.run_id,
             "frames": self.frames,
             "rows": self.rows,
+            "findings": self.findings,
             "training": self.training.state_dict(),
             "seconds": self._seconds(),
             "settled": self.settled,
@@ -85,6 +88,7 @@ class History:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.run_id, self.frames, self.rows = state["run_id"], state["frames"], state["rows"]
         self.settled = state.get("settled", {})  # format 1 was scored as it was trained
+        self.findings = state.get("findings", [])
         self.training.load_state_dict(state["training"])
         self._earlier, self._frames_at_start = state["seconds"], self.frames
 

@@ -28,6 +28,7 @@ from commrl.pipelines.run import checkpoints, seeding, settling
 from commrl.pipelines.run.evaluation import evaluate, play_apart
 from commrl.pipelines.run.folder import RunFolder
 from commrl.pipelines.run.gating import fit_gates
+from commrl.pipelines.run.starting import for_team_size
 
 CALIBRATION_PASSES, CALIBRATION_EPISODES = 3, 64
 FITTING_EPOCHS = 12
@@ -59,17 +60,22 @@ def restore(
     folder: RunFolder,
     parts: Builder,
     to_train: bool = False,
+    resizes: bool = False,
 ) -> Config:
     """Load the folder's team, and suit it to whatever `config` changes.
 
     The config comes back with the mode of evaluation that the run chose, unless it names one.
     A learned liar that the folder lacks is refused, unless the caller is `to_train` it.
+    So is a change of the team's size that its weights depend on, unless the caller `resizes`.
     """
     trained, state = folder.read_config()[0], folder.read_checkpoint(["policy", "history"])
     tied = trained.env != config.env and (trained.model.agent_id or not trained.model.shared)
     with checkpoints.fitting("policy", "; agent ids or separate weights fix a team's size" * tied):
         settled, greedy = state["history"].get("settled", {}), folder.read_mode()
-        weights, added = fitted_weights(policy, state["policy"] | (settled or {}))
+        saved, rows = state["policy"] | (settled or {}), state["history"]["rows"]
+        if resizes and rows and "agents" in rows[-1]:
+            saved = for_team_size(saved, policy.state_dict(), rows[-1]["agents"], env.n_agents)
+        weights, added = fitted_weights(policy, saved)
         policy.load_state_dict(weights)
     policy.eval()
     if not to_train and any(isinstance(module, LearnedLiar) for module in added):
@@ -80,13 +86,17 @@ def restore(
     if config.eval.greedy is None:
         config = settling.with_mode(config, greedy)
     if added:
-        _calibrate(policy, config, env, added)
-    moved = (config.env, config.channel, config.greedy) != (trained.env, trained.channel, greedy)
+        calibrate(policy, config, env, added)
+    moved = config.task != trained.task or (config.env, config.channel, config.greedy) != (
+        trained.env,
+        trained.channel,
+        greedy,
+    )
     moved = moved or as_record(config.own) != as_record(trained.own)
     if moved or settled is None:
         fit_gates(policy, config, env)
     if moved or settled is None or config.defence != trained.defence:
-        vet(policy, config, env, parts, trained.env)
+        vet(policy, config, env, parts, trained.env if config.task == trained.task else config.env)
     return config
 
 
@@ -127,12 +137,10 @@ def fitted_weights(
     return weights | {name: fresh[name] for name in missing + resized}, list(added)
 
 
-def _calibrate(
-    policy: Policy, config: Config, env: TaskEnv, modules: Collection[nn.Module]
-) -> None:
+def calibrate(policy: Policy, config: Config, env: TaskEnv, modules: Collection[nn.Module]) -> None:
     """Set the ranges of modules that were added to a trained policy, and nothing else."""
     # What they are fitted to depends in turn on what they do, so it takes a few passes.
-    for index in range(CALIBRATION_PASSES):
+    for index in range(CALIBRATION_PASSES if policy.adaptive(modules) else 0):
         stream = (config.seed, seeding.CALIBRATION, index)
         episodes = play_apart(policy, config, env, CALIBRATION_EPISODES, stream, Lasting())
         with seeding.borrowed_generators():

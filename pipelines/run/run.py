@@ -24,14 +24,15 @@ from commrl.pipelines.learning.calibration import Calibration
 from commrl.pipelines.learning.collector import EpisodeCollector, window_for
 from commrl.pipelines.learning.liar_trainer import LiarTrainer
 from commrl.pipelines.learning.scaling import RewardScaler
+from commrl.pipelines.learning.updater import Updater
 from commrl.pipelines.policy.link import connect
-from commrl.pipelines.run import seeding, settling
+from commrl.pipelines.run import seeding, settling, starting
 from commrl.pipelines.run.checkpoints import Checkpoints
 from commrl.pipelines.run.display import Display
 from commrl.pipelines.run.folder import RunFolder
 from commrl.pipelines.run.history import Clocks, History, clocks
 from commrl.pipelines.run.loggers import Loggers
-from commrl.pipelines.run.restoring import Builder, unread_in_evaluation
+from commrl.pipelines.run.restoring import Builder, restore, unread_in_evaluation
 from commrl.pipelines.run.room import held_values, require_room_to_learn
 from commrl.pipelines.run.scoring import Scoring
 from commrl.pipelines.speed.deciding import captures, fusion_for
@@ -74,6 +75,8 @@ class Run:
             self.policy = connect(parts(config, self.env), config, self.env)
             self.reads.keep_only(self.policy)
             require_room_to_learn(config, self.env, held_values(self.policy, self.env) // 4)
+            if config.init is not None and not folder.checkpoint.exists():
+                restore(self.policy, config, self.env, RunFolder(config.init), parts, True, True)
             self.policy.fusion = fusion_for(self.policy, config, self.env)
             self.policy.captures = captures(config, self.env)
             self.policy.train(not config.liars.frozen_team)
@@ -162,6 +165,11 @@ class Run:
         return self.history.summary()
 
     @property
+    def scripted(self) -> bool:
+        """Whether the policy has nothing to learn."""
+        return next(self.policy.parameters(), None) is None
+
+    @property
     def _title(self) -> str:
         config = self.config
         method = Path(self._recipe).name if self._recipe else config.method
@@ -178,6 +186,8 @@ class Run:
             objects["liars"] = LiarTrainer(self.policy, self.config, self.env)
         if self.config.train.normalise_rewards:
             objects["scaler"] = RewardScaler(self.config.train.gamma)
+        if self.config.init is not None and not self.folder.checkpoint.exists():
+            starting.take_critics(objects, RunFolder(self.config.init))
         frozen = self.config.liars.frozen_team
         self._scheduled = _scheduled([objects.get("liars")] if frozen else objects.values())
         self._first_weights = self._weights() if self.reads.unread else None
@@ -190,8 +200,11 @@ class Run:
     def _iteration(self, batches: Any, objects: Mapping[str, Any]) -> Iterator[TensorDictBase]:
         """Collect, let the recipe learn, and count."""
         history, liars, fusion = self.history, self.config.liars, self.policy.fusion
+        progress, warmth = starting.progress(self.config, history.frames)
         for item in self._scheduled:
-            item.set_progress(min(1.0, history.frames / self.config.schedule_frames))
+            if isinstance(item, Updater):
+                item.warmth = warmth
+            item.set_progress(progress)
         # The first is never compiled, so that a fault in the settings or the code shows at once.
         if first := not history.frames:
             self.policy.fusion = None
@@ -211,6 +224,8 @@ class Run:
                 settling.fit_defences(self.policy, objects["lasting"])
         history.settled = {} if liars.frozen_team else None
         history.frames += int(episodes[keys.VALID].sum())
+        if self.scripted:  # it would score the same after any number of frames
+            history.frames = max(history.frames, self.config.frames)
         history.training.add_episodes(episodes)
         self._display.advance(history.frames)
 
@@ -226,7 +241,8 @@ class Run:
         return True
 
     def _weights(self) -> torch.Tensor:
-        return nn.utils.parameters_to_vector(self.policy.parameters()).detach()
+        weights = [torch.zeros(0, device=self.env.device), *self.policy.parameters()]
+        return nn.utils.parameters_to_vector(weights).detach()
 
     @unrecorded()
     def _open(self, checkpoints: Checkpoints) -> None:

@@ -1,15 +1,19 @@
 """A run's own evaluations: the points of its curves, and the last, which `commrl eval` repeats."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
+from commrl.core.reading import unrecorded
 from commrl.envs import TaskEnv
 from commrl.pipelines.config import Config
 from commrl.pipelines.learning.playing import Lasting
 from commrl.pipelines.policy import Policy
 from commrl.pipelines.run import settling
 from commrl.pipelines.run.evaluation import evaluate
+from commrl.pipelines.run.findings import findings
 from commrl.pipelines.run.gating import fit_gates
 from commrl.pipelines.run.history import History
 from commrl.pipelines.run.restoring import Builder, vet
@@ -37,8 +41,12 @@ class Scoring:
             config = settling.with_mode(config, self._prefers_greedy(count))
         if history.finished:
             task = {"agents": self._env.n_agents, "repeatable": self._env.task.repeatable}
-            scores = self._last_scores(config) | task
-            return history.add_row(scores, count)
+            with self._settled(config):
+                scores = evaluate(self._policy, config, count, config.seed, env=self._env)
+                row = history.add_row(scores | task, count)
+                with unrecorded():
+                    history.findings = list(findings(self._policy, config, self._env, history.rows))
+            return row
         scores = evaluate(self._policy, config, count, config.seed, records, self._env)
         return history.add_row(scores, count)
 
@@ -49,7 +57,9 @@ class Scoring:
             return settling.prefers_greedy(self._policy, self._config, self._env, episodes)
         return rows[-1]["greedy"]
 
-    def _last_scores(self, config: Config) -> dict[str, Any]:
+    @contextmanager
+    def _settled(self, config: Config) -> Iterator[None]:
+        """Inside, gates and defences are as evaluation has them."""
         policy, env = self._policy, self._env
         trained = {name: value.clone() for name, value in policy.state_dict().items()}
         try:
@@ -62,6 +72,6 @@ class Scoring:
                 for name, value in policy.state_dict().items()
                 if not torch.equal(value, trained[name])
             }
-            return evaluate(policy, config, self._episodes, config.seed, env=env)
+            yield
         finally:
             policy.load_state_dict(trained)

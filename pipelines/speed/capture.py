@@ -73,18 +73,18 @@ class Captured:
                 rewind()
                 replay = record(call, device, self._generators)
                 rewind()
-                if not all(map(_agree, [*tree_leaves(replay()), *changed], right)):
-                    fault = "gave another result as a graph"
+                replayed = tree_map(torch.clone, replay())
+                if all(map(_agree, [*tree_leaves(replayed), *changed], right)):
+                    self._graphs[shapes] = places, replay
+                    return replayed  # watching changes the rounding of some operations
+                fault = "gave another result as a graph"
             except RuntimeError as error:
                 fault = f"could not be recorded ({str(error).strip().splitlines()[0]})"
             with torch.inference_mode():
                 list(map(Tensor.copy_, changed, right[len(right) - len(changed) :]))
             list(map(Generator.set_state, generators, last))
-        if fault:
-            say_once(f"{self._name} runs without a CUDA graph, which is slower: it {fault}")
-            self.active = False
-        else:
-            self._graphs[shapes] = places, replay
+        say_once(f"{self._name} runs without a CUDA graph, which is slower: it {fault}")
+        self.active = False
         return results
 
 

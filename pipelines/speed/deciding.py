@@ -8,7 +8,7 @@ from commrl.core.compiling import has_compiler
 from commrl.core.devices import on_host
 from commrl.core.errors import say_once
 from commrl.core.keys import Key
-from commrl.core.products import has_bfloat16
+from commrl.core.products import has_bfloat16, widest
 from commrl.core.reading import unrecorded
 from commrl.envs import TaskEnv
 from commrl.pipelines.config import Config, names
@@ -29,7 +29,7 @@ def fusion_for(policy: Policy, config: Config, env: TaskEnv) -> Fusion | None:
         steps = config.schedule_frames * env.n_agents * _passes(config)
         wanted = cpu and steps >= LONG and env.n_agents <= MANY
     # A gradient liar differentiates each step before it is taken.
-    if not wanted or isinstance(policy, ProbingPolicy):
+    if not wanted or not widest(policy) or isinstance(policy, ProbingPolicy):
         return None
     precision = config.train.precision
     if not has_compiler():

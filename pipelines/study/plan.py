@@ -23,7 +23,7 @@ from commrl.pipelines.study.folder import variants_of
 
 MAX_RUNS = 100_000
 MAX_NAME = 100
-KEYS = ("methods", "tasks", "seeds", "baseline", "settings", "grid", "stress", "report")
+KEYS = ("methods", "tasks", "seeds", "baseline", "settings", "grid", "stress", "report", "tune")
 DEFAULT_STRESS = (
     *(("channel.loss", loss) for loss in (0.1, 0.3, 0.6)),
     *(("liars.kind", kind) for kind in ("muted", "random", "inverted")),
@@ -69,6 +69,7 @@ class Study:
     home: Path  # where the user's own files are found
     default_stress: bool
     report: dict[str, Any]
+    content: Mapping[str, Any]  # as written, at its size
 
     def jobs(self) -> list[Job]:
         """Seed by seed, so that a sweep cut short still compares everything."""
@@ -86,6 +87,7 @@ class _Entry:
     settings: dict[str, Any]
     grid: dict[str, list[Any]]
     recipe: Path | None
+    only: list[str] | None = None  # the names of the tasks that a method is for
     # Each of its settings must be read by one of the runs in which no other takes its place.
     given: set[str] = field(default_factory=set)
     read: set[str] = field(default_factory=set)
@@ -141,7 +143,11 @@ def _study(content: Mapping[str, Any], home: Path, unread: Unread, folder: Path 
     stress = tests if "stress" in content else DEFAULT_STRESS
     variants: dict[tuple[str, str], Job] = {}
     whole = _Entry("the study", "", shared, grid, None)
+    for name in {x for method in methods for x in method.only or ()} - {x.name for x in tasks}:
+        raise unknown_name("task in `only`", name, [task.name for task in tasks])
     for method, task in product(methods, tasks):
+        if method.only is not None and task.name not in method.only:
+            continue
         for job in _variants(whole, task, method, seeds[0], stress, unread, folder):
             if variants.setdefault((job.label, job.arena), job) != job:
                 raise InputError(f"{job.label!r} on {job.arena!r} has two meanings; rename one")
@@ -153,7 +159,9 @@ def _study(content: Mapping[str, Any], home: Path, unread: Unread, folder: Path 
     if baseline is not None and not variants_of(str(baseline), labels):
         raise unknown_name("baseline", str(baseline), labels)
     read_options(report := report_table(content))
-    return Study(list(variants.values()), seeds, baseline, home, "stress" not in content, report)
+    return Study(
+        list(variants.values()), seeds, baseline, home, "stress" not in content, report, content
+    )
 
 
 def _variants(
@@ -192,7 +200,7 @@ def _variants(
         meaning = {k: v for k, v in settings.items() if k not in _PLACEMENT}
         identity = json.dumps([method.kind, task.kind, meaning, code], sort_keys=True, default=str)
         digest = hashlib.sha256(identity.encode()).hexdigest()[:12]
-        return f"runs/{_slug(task.kind)}/{_slug(method.kind)}-{digest}"
+        return f"runs/{slug(task.kind)}/{slug(method.kind)}-{digest}"
 
     for points in product(*(_points(entry.grid) for entry in entries)):
         settings, varied, owners = at(points)
@@ -244,7 +252,11 @@ def _entry(item: Any, kind: str, home: Path) -> _Entry:
     item = {kind: item} if isinstance(item, str) else item
     if not isinstance(item, dict) or not isinstance(item.get(kind), str):
         raise InputError(f"each of {kind}s must be a name, or a table with {kind} = NAME: {item!r}")
-    _only(item, [kind, "name", "settings", "grid", *["recipe"] * (kind == "method")], f"{kind} key")
+    _only(
+        item,
+        [kind, "name", "settings", "grid", *(["recipe", "only"] if kind == "method" else [])],
+        f"{kind} key",
+    )
     alone = kind == "method" and is_file(item[kind].strip())
     if alone and "recipe" in item:
         raise InputError(f"{item[kind]} is a method of your own, and takes no recipe")
@@ -256,7 +268,9 @@ def _entry(item: Any, kind: str, home: Path) -> _Entry:
     name = item.get("name", usual)
     if not (isinstance(name, str) and name.isprintable() and 0 < len(name.strip()) <= MAX_NAME):
         raise InputError(f"name must be 1 to {MAX_NAME} printable characters, got {name!r}")
-    return _Entry(name, item[kind].strip(), _table(item, "settings"), _grid(item, "grid"), recipe)
+    only = list(map(str, _list(item, "only"))) if "only" in item else None
+    settings, grid = _table(item, "settings"), _grid(item, "grid")
+    return _Entry(name, item[kind].strip(), settings, grid, recipe, only)
 
 
 def _seeds(content: Mapping[str, Any]) -> list[int]:
@@ -303,5 +317,5 @@ def _name(base: str, point: Mapping[str, Any]) -> str:
     return " ".join([base, *shown])
 
 
-def _slug(name: str) -> str:
+def slug(name: str) -> str:
     return re.sub(r"\W+", "-", name, flags=re.ASCII).strip("-")[:60]

@@ -51,6 +51,8 @@ def run(args: Namespace, started: Clocks) -> None:
             failures = _sweep(args.study, args)
             print(f"for the results, run: commrl report {shlex.quote(args.out)}")
             _require_none(failures)
+        case "tune":
+            _tune(args)
         case "report":
             _steered_report(args)
         case "reproduce":
@@ -97,7 +99,7 @@ def _train(args: Namespace, started: Clocks) -> None:
 
 
 def _evaluate(args: Namespace) -> None:
-    options = _given(args, "episodes", "seed", "device", "recipe", "task")
+    options = _given(args, "episodes", "seed", "device", "recipe", "task", "beside")
     scores = api.evaluate(args.folder, args.settings, **options)
     senders = {k.removeprefix("trust/"): v for k, v in scores.items() if k.startswith("trust/")}
     if doubted := [f"{i} (trust {x:.2f})" for i, x in senders.items() if x < DISTRUSTED]:
@@ -176,6 +178,16 @@ def _sweep(study: str | Path, args: Namespace) -> dict[str, str]:
     return sweep.sweep(study, **_given(args, "out", "size", "workers", "device", "ray", "quiet"))
 
 
+def _tune(args: Namespace) -> None:
+    from commrl.recipes import tune
+
+    options = _given(args, "out", "size", "trials", "workers", "device", "ray", "quiet")
+    failures, out = tune.tune(args.study, **options), Path(args.out)
+    print(f"the winners are in {out / 'tuned.toml'}, and each alone in {out / 'settings'}")
+    print(f"for their results, run: commrl report {shlex.quote(str(out / 'study'))}")
+    _require_none(failures)
+
+
 def _require_none(failures: Mapping[str, str]) -> None:
     if failures:
         lines = (f"  {run}: {error.splitlines()[-1]}" for run, error in failures.items())
@@ -220,7 +232,10 @@ def _printable(text: str) -> str:
 def _show_scores(scores: Mapping[str, Any]) -> None:
     width = max(map(len, scores))
     for name, value in scores.items():
-        print(_printable(f"{name:<{width}}  {_shown(value)}".rstrip()))
+        if name != "findings":
+            print(_printable(f"{name:<{width}}  {_shown(value)}".rstrip()))
+    for finding in scores.get("findings", ()):
+        print(finding, file=sys.stderr)
 
 
 def _shown(value: Any) -> str:

@@ -19,7 +19,7 @@ def main(argv: list[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         args = parse(sys.argv[1:] if argv is None else argv)
-        if args.command in ("sweep", "reproduce") and not args.ray:
+        if args.command in ("sweep", "tune", "reproduce") and not args.ray:
             # On another core, while this process imports the same.
             worker_context("commrl.recipes.sweep")
         # Collecting garbage while TorchRL loads would add a third to start-up.

@@ -18,6 +18,7 @@ COMMANDS = {
     "render": "draw an episode: who speaks, who listens and who is distrusted",
     "export": "write an agent as ONNX and torch.export models",
     "sweep": "train a study of methods × tasks × seeds × settings",
+    "tune": "search for each method's settings in a study, and sweep the winners",
     "report": "turn a study, or any folder of runs, into tables, figures and a page",
     "reproduce": "sweep and report one of the papers' experiments",
 }
@@ -75,7 +76,7 @@ def _grammar() -> Parser:
     description = "Train teams of agents that learn what to say, when, and whom to believe."
     parser = Parser(prog="commrl", description=description, epilog=EXAMPLES)
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    _, train, resume, evaluate, analyse, attack, render, export, sweep, report, reproduce = (
+    _, train, resume, evaluate, analyse, attack, render, export, sweep, tune, report, reproduce = (
         commands.add_parser(name, help=text, description=text, add_help=name != "train")
         for name, text in COMMANDS.items()
     )
@@ -86,7 +87,10 @@ def _grammar() -> Parser:
     train.add_argument("task", nargs="?", metavar="TASK", help="see `commrl list`")
     train.add_argument("-h", "--help", action="store_true", help="show this and every setting")
     train.add_argument("--learner", metavar="L", help="default: the best for the method and task")
-    train.add_argument("--preset", metavar="paper", help="use the settings of the method's paper")
+    train.add_argument(
+        "--preset", metavar="P", help="paper: its paper's settings; general: none for the task"
+    )
+    train.add_argument("--init", metavar="DIR", help="start from this run's trained team")
     train.add_argument(
         "--config", type=Path, metavar="FILE", help="TOML settings; flags win over it"
     )
@@ -109,6 +113,13 @@ def _grammar() -> Parser:
     evaluate.add_argument(
         "--episodes", metavar="N", help="default: as in the run's last evaluation"
     )
+    evaluate.add_argument(
+        "--beside",
+        nargs="+",
+        default=(),
+        metavar="M",
+        help="random-play, heuristic or a scripted FILE.py",
+    )
     analyse.add_argument("--episodes", metavar="N", help="default: 512, or the run's if fewer")
     for scorer in (evaluate, analyse):
         scorer.add_argument(
@@ -130,13 +141,13 @@ def _grammar() -> Parser:
     render.add_argument("--seed", metavar="S", help="picks the episode; default: the run's seed")
     export.add_argument("--out", metavar="DIR2", required=True, help="a new or empty folder")
 
-    sweep.add_argument("study", metavar="STUDY.toml", help="needs methods, tasks and seeds")
+    for reader in (sweep, tune):
+        reader.add_argument("study", metavar="STUDY.toml", help="needs methods, tasks and seeds")
+        reader.add_argument("--size", metavar="NAME", help="one of the study's; default: its first")
+    tune.add_argument("--trials", metavar="N", help="for each method and task; default: 16")
     reproduce.add_argument("study", metavar="NAME", choices=STUDIES, help=", ".join(STUDIES))
-    sweep.add_argument(
-        "--size", metavar="NAME", help="one of the study's sizes; default: its first"
-    )
     reproduce.add_argument("--size", choices=("quick", "paper"), help="default: quick")
-    for sweeper in (sweep, reproduce):
+    for sweeper in (sweep, tune, reproduce):
         option = sweeper.add_argument
         option("--out", metavar="DIR", required=True, help="new, or that of an earlier sweep")
         option("--workers", metavar="N", type=int, help="runs at once; default: all that fit")
@@ -163,6 +174,6 @@ def _grammar() -> Parser:
         command.add_argument(
             "--recipe", metavar="FILE", help="your own parts() or train(), in Python"
         )
-    for command in (train, resume, attack, sweep, reproduce):
+    for command in (train, resume, attack, sweep, tune, reproduce):
         command.add_argument("--quiet", action="store_true", help="show no progress")
     return parser

@@ -46,7 +46,8 @@ def played(opened, *settings, task="beacon", include_own=True):
     )
     policy = connect(parts, config, env)
     policy.keep(RECEIVED, keys.DELIVERED)
-    policy.adapt(play(env, policy, explore=True))
+    for _ in range(3):
+        policy.adapt(play(env, policy, explore=True))
     return play(env, policy, explore=True)
 
 

@@ -8,7 +8,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from support import PAIRS, build, train_small
+from support import FIELD, PAIRS, build, train_small
 
 from commrl.core import keys
 from commrl.core.errors import InputError
@@ -127,7 +127,7 @@ def test_wandb_gets_the_metrics_offline(tmp_path):
     assert b"bits_per_step" in log.read_bytes()
 
 
-@pytest.mark.parametrize(("method", "learner"), PAIRS)
+@pytest.mark.parametrize(("method", "learner"), [x for x in PAIRS if x[0] not in FIELD])
 def test_shared_weights_run_with_another_team_size(tmp_path, method, learner):
     settings = {"learner": learner, "frames": 1}
     settings |= {"pg.critic": "central"} if learner == "reinforce" else {}

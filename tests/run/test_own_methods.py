@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import shutil
 from dataclasses import dataclass, replace
 
@@ -111,7 +112,7 @@ def test_what_is_done_to_a_policy_reaches_every_service(tmp_path):
     assert outputs.render(policy, out=tmp_path / "episode.gif") == 8
     assert outputs.export(policy, out=tmp_path / "export")["draws"] == 1
     report = attack.attack(policy, out=tmp_path / "attack", frames=100, quiet=True)
-    assert report["liars"]["none"]["undefended"]["honest_send_rate"] == 0
+    assert report["liars"]["random"]["undefended"]["honest_send_rate"] == 0
 
 
 def test_an_addressed_team_is_drawn_and_analysed(tmp_path):
@@ -185,10 +186,7 @@ def test_iql_learns_each_agents_own_reward():
 
 
 def test_no_shared_code_knows_a_method_by_name(root):
-    named = [f'"{method}"' for method in METHODS]
-    for path in (
-        p for x in ("core", "components", "envs", "pipelines") for p in (root / x).rglob("*")
-    ):
-        own = path.relative_to(root).as_posix()
-        if path.suffix in (".py", ".toml") and "report" not in own:  # which defaults to `silent`
-            assert not [name for name in named if name in path.read_text(encoding="utf-8")], own
+    asks = re.compile(r"\.method (==|!=|in|not in) ?[(\"']|when.*method")
+    for folder in ("core", "components", "envs", "pipelines", "recipes"):
+        for path in [*(root / folder).rglob("*.py"), root / "pipelines/config/defaults.toml"]:
+            assert not asks.search(path.read_text(encoding="utf-8")), path

@@ -1,0 +1,65 @@
+"""A run that starts from a trained team, and must not undo it with a beginner's steps."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from commrl.core.errors import InputError
+from commrl.core.reading import unrecorded
+from commrl.core.settings import as_record, flatten
+from commrl.pipelines.config import Config
+from commrl.pipelines.run.folder import RunFolder
+
+# Its schedules begin this far along: little exploring, a lower rate, and the end of any curriculum.
+FIRST_PROGRESS = 0.75
+WARM_UP = 0.2  # share of its schedule over which the rate rises from 0
+_SHAPING = ("model.", "message.", "gate.", "receiver.", "novelty.", "gin.", "own.", "train.guess_")
+_COPIES = ("policy.", "target_policy.")
+
+
+def inherited(folder: RunFolder, method: str) -> dict[str, Any]:
+    """The settings that shaped its team, for a new run to have unless it says otherwise."""
+    stored = folder.read_config()[0]
+    if stored.method != method:
+        raise InputError(f"{folder.path} holds a team of {stored.method}, not of {method}")
+    settings = flatten(as_record(stored)).items()
+    shaping = {name: x for name, x in settings if name.startswith(_SHAPING) and x is not None}
+    return shaping | {"learner": stored.learner}
+
+
+@unrecorded()
+def progress(config: Config, frames: int) -> tuple[float, float]:
+    """How far along the schedules are, and the share of its rate that an updater takes."""
+    share = min(1.0, frames / config.schedule_frames)
+    if config.init is None:
+        return share, 1.0
+    return FIRST_PROGRESS + (1 - FIRST_PROGRESS) * share, min(1.0, share / WARM_UP)
+
+
+def for_team_size(
+    saved: Mapping[str, Tensor], fresh: Mapping[str, Tensor], before: int, now: int
+) -> dict[str, Tensor]:
+    """Where each agent has a row of its own, newcomers take those of the first agents again."""
+
+    def resized(name: str, value: Tensor) -> Tensor:
+        wanted = fresh.get(name, value).shape
+        by_agent = value.shape[:1] == (before,) and wanted == (now, *value.shape[1:])
+        return value[[agent % before for agent in range(now)]] if by_agent else value
+
+    return {name: resized(name, value) for name, value in saved.items()}
+
+
+def take_critics(objects: Mapping[str, Any], folder: RunFolder) -> None:
+    """Give the learner the run's mixer or critic if that fits, and its scale of rewards."""
+    stored, loss = folder.read_checkpoint(), objects.get("loss")
+    if "scaler" in objects and "scaler" in stored:
+        objects["scaler"].load_state_dict(stored["scaler"])
+    if loss is None:
+        return
+    own, theirs = loss.state_dict(), stored.get("loss", {})
+    learners = [name for name in own if not name.startswith(_COPIES)]
+    if all(name in theirs and theirs[name].shape == own[name].shape for name in learners):
+        loss.load_state_dict({name: theirs[name] for name in learners}, strict=False)
+    if (target := getattr(loss, "target_policy", None)) is not None:
+        target.load_state_dict(objects["policy"].state_dict())

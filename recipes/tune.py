@@ -1,0 +1,225 @@
+"""Give each method of a study the same search for its settings: `commrl tune`, as a function."""
+
+import csv
+import hashlib
+import json
+import os
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from commrl.core.errors import CommrlError, InputError
+from commrl.core.extras import require
+from commrl.core.reading import UnreadError
+from commrl.core.settings import as_record, flatten, override
+from commrl.pipelines.config import Config, resolve
+from commrl.pipelines.config.methods import is_file
+from commrl.pipelines.files import as_csv, read_json, replacing, write_json
+from commrl.pipelines.run import RunFolder, seeding
+from commrl.pipelines.run.folder import config_from
+from commrl.pipelines.run.rehearsal import unread_in_training
+from commrl.pipelines.study.folder import StudyFolder
+from commrl.pipelines.study.plan import Job, Study, slug
+from commrl.pipelines.study.pool import Pool
+from commrl.pipelines.study.schedule import run_all
+from commrl.pipelines.study.search import Search, read_tuning, usual_space
+from commrl.recipes import api, sweep
+from commrl.recipes.catalog import find_recipe
+
+FORMAT = 1
+AT_ONCE = 4  # trials of one search. It is fixed, so that the workers' number changes no result
+EARLY = 1 / 3  # of its budget, after which a trial may be pruned
+EPISODES = 256
+
+
+class TuneFolder(StudyFolder):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self.marker = self.path / "tune.json"
+
+
+@dataclass
+class _Trial:
+    job: Job  # with the whole budget
+    settings: dict[str, Any]
+    search: Search
+    asked: Any  # Optuna's; None for the defaults
+    state: str = "running"
+    early: float | None = None
+    score: float | None = None
+
+
+def tune(
+    file: api.File,
+    *,
+    out: api.File,
+    size: str | None = None,
+    trials: int | None = None,
+    workers: int | None = None,
+    device: str | None = None,
+    ray: str | None = None,
+    quiet: bool = False,
+) -> dict[str, str]:
+    """Search, and then sweep the winners on the study's seeds. Return that sweep's failures.
+
+    Running it again continues. As with `sweep`, call it under `if __name__ == "__main__"`.
+    """
+    folder, toml = TuneFolder(Path(out).resolve()), require("tomli_w", extra="tune")
+    if not (folder.marker.exists() or folder.is_free()):
+        raise InputError(f"{out} is in use and holds no search; choose another --out")
+    study = sweep.checked_study(file, size, folder)
+    options, asked = read_tuning(study.content.get("tune", {}))
+    options = override(options, {} if trials is None else {"trials": trials})
+    if set(study.seeds) & set(range(options.seed, options.seed + options.trials)):
+        raise InputError("the trials would use some of the study's seeds; change tune.seed")
+    configs = [resolve(job.source, job.task, job.settings) for job in study.variants]
+    spaces = [_space(*pair, asked, folder) for pair in zip(study.variants, configs, strict=True)]
+    if idle := asked.keys() - {name for space in spaces for name in space}:
+        raise UnreadError(idle, "the study")
+    searches = [
+        (job, config, Search(space, config, options.seed))
+        for job, config, space in zip(study.variants, configs, spaces, strict=True)
+        if space
+    ]
+    done: list[_Trial] = []
+    pool = sweep.pool_for(_advance, study, configs, workers, device, ray)
+    with ExitStack() as stack, closing(pool):
+        stack.enter_context(folder.locked())
+        write_json(folder.marker, {"format": FORMAT})
+        for first in range(0, options.trials, AT_ONCE):
+            numbers = range(first, min(first + AT_ONCE, options.trials))
+            batch = [_trial(*x, number, options.seed) for x in searches for number in numbers]
+            _judge(batch, pool, folder, quiet)
+            done += batch
+            _write(folder.path / "trials.csv", _table(done))
+    winners = _winners(study, done, folder.path)
+    for job, entry in zip(study.variants, winners["methods"], strict=True):
+        name = f"{slug(job.label)}-on-{slug(job.arena)}.toml"
+        _write(folder.path / "settings" / name, toml.dumps(entry["settings"]))
+    _write(tuned := folder.path / "tuned.toml", toml.dumps(winners))
+    placed: dict[str, Any] = {"workers": workers, "device": device, "ray": ray, "quiet": quiet}
+    return sweep.sweep(tuned, out=folder.path / "study", **placed)
+
+
+def _space(job: Job, config: Config, asked: dict[str, Any], folder: TuneFolder) -> dict[str, Any]:
+    """The usual ranges but for what the study fixes, and those `asked` for that this run reads."""
+    recipe = find_recipe(config, job.recipe)
+    with closing(seeding.make_env(on_cpu := override(config, {"device": "cpu"}), 1)) as env:
+        usual = usual_space(config, env.task.continuous)
+        parts = vars(recipe.parts(on_cpu, env)).values()
+    if not any(list(part.parameters()) for part in parts if hasattr(part, "parameters")):
+        return {}
+    known = flatten(as_record(config))
+    for name in (name for name in asked if name not in known and not name.startswith("own.")):
+        override(config, {name: 0})  # which names the nearest setting
+    own = {name for name in asked if name in known}
+    unused = RunFolder(folder.path / "unused")
+    own -= unread_in_training(config, recipe.parts, recipe.train, unused, own) if own else set()
+    free = {name: given for name, given in usual.items() if name not in job.settings}
+    return free | {name: asked[name] for name in sorted(own)}
+
+
+def _trial(job: Job, config: Config, search: Search, number: int, first_seed: int) -> _Trial:
+    """The first has the defaults."""
+    asked = search.ask() if number else None
+    settings = {
+        k: float(f"{v:.3g}") if type(v) is float else v
+        for k, v in (asked.params if asked else {}).items()
+    }
+    brief = {"eval.episodes": min(EPISODES, config.eval.episodes), "eval.points": 1}
+    brief |= {"seed": first_seed + number, "train.schedule_frames": config.schedule_frames}
+    record = as_record(override(config, settings | brief))
+    digest = hashlib.sha256(json.dumps([job.group, record], sort_keys=True).encode()).hexdigest()
+    group = f"trials/{slug(job.arena)}/{slug(job.label)}-{digest[:12]}"
+    own = replace(job, seed=first_seed + number, group=group, stress=(), record=record)
+    return _Trial(own, settings, search, asked)
+
+
+def _judge(batch: list[_Trial], pool: Pool, folder: TuneFolder, quiet: bool) -> None:
+    """Train all for a while, and those that are not pruned to their end."""
+
+    def reach(trials: list[_Trial], share: float) -> list[tuple[_Trial, float]]:
+        jobs = [_with_budget(trial.job, share) for trial in trials]
+        if missing := [job for job in jobs if _score(job, folder) is None]:
+            run_all(pool, missing, folder, quiet)
+        scored = [(x, _score(job, folder)) for x, job in zip(trials, jobs, strict=True)]
+        for trial, score in scored:
+            trial.state = "fail" if score is None else trial.state
+        return [(trial, score) for trial, score in scored if score is not None]
+
+    for trial, score in reach(batch, EARLY):
+        trial.early = score
+        if trial.asked and trial.search.is_hopeless(trial.asked, score):
+            trial.state = "pruned"
+    for trial, score in reach([x for x in batch if x.state == "running"], 1):
+        trial.state, trial.score = "complete", score
+    for trial in (trial for trial in batch if trial.asked):
+        trial.search.tell(trial.asked, trial.state, trial.score or 0.0)
+
+
+def _with_budget(job: Job, share: float) -> Job:
+    record = job.record or {}
+    return replace(job, record=record | {"frames": max(1, round(share * record["frames"]))})
+
+
+def _score(job: Job, folder: TuneFolder) -> float | None:
+    """The honest agents' return as the run finished this budget, if it has."""
+    run = RunFolder(folder.path / job.folder)
+    rows = (
+        csv.DictReader(run.metrics.read_text("utf-8").splitlines()) if run.metrics.exists() else ()
+    )
+    reached = (row for row in rows if int(row["frames"]) >= (job.record or {})["frames"])
+    return next((float(row.get("honest_return") or row["return"]) for row in reached), None)
+
+
+def _advance(job: Job, folder: Path, device: str, seconds: float | None) -> None:
+    """A worker's part: take a trial to its present budget."""
+    config, run = override(config_from(job.record or {}), {"device": device}), RunFolder(folder)
+    options: dict[str, Any] = {"quiet": True, "seconds": seconds}
+    if not run.config.exists():
+        api.start(config, find_recipe(config, job.recipe), run, **options)
+        return
+    longer = config.frames if read_json(run.config)["settings"]["frames"] < config.frames else None
+    api.resume(folder, frames=longer, device=device, task=job.task, recipe=job.recipe, **options)
+
+
+def _winners(study: Study, trials: list[_Trial], home: Path) -> dict[str, Any]:
+    """A study file's content, with each method's best settings on each task."""
+    entries = []
+    for job in study.variants:
+        own = [x for x in trials if (x.job.label, x.job.arena) == (job.label, job.arena)]
+        finished = [trial for trial in own if trial.score is not None]
+        if own and not finished:
+            raise CommrlError(
+                f"every trial of {job.label} on {job.arena} failed; see {home}/trials"
+            )
+        best = max(finished, key=lambda trial: trial.score or 0.0).settings if own else {}
+        entry = {"method": job.method, "name": job.label, "only": [job.arena]}
+        if job.recipe is not None:
+            file = Path(os.path.relpath(job.recipe, home)).as_posix()
+            entry["method" if is_file(job.method) else "recipe"] = file
+        entries.append(entry | {"settings": job.settings | best})
+    arenas = {job.arena: job.task for job in study.variants}
+    kept = {
+        key: study.content[key] for key in ("baseline", "stress", "report") if key in study.content
+    }
+    tasks = [{"task": task, "name": name} for name, task in arenas.items()]
+    return {"seeds": study.seeds, "tasks": tasks, "methods": entries} | kept
+
+
+def _table(trials: list[_Trial]) -> str:
+    rows = [
+        {"method": x.job.label, "task": x.job.arena, "seed": x.job.seed, "state": x.state}
+        | {"early_return": x.early, "return": x.score}
+        | x.settings
+        for x in trials
+    ]
+    columns = list(dict.fromkeys(name for row in rows for name in row))
+    return as_csv([columns, *([row.get(name) for name in columns] for row in rows)])
+
+
+def _write(path: Path, text: str) -> None:
+    path.parent.mkdir(exist_ok=True)
+    with replacing(path) as file:
+        file.write(text.encode())
