@@ -1,11 +1,16 @@
 """Packets in few bits. All agents share one code, as they share a message format."""
 
+from typing import Self
+
 import torch
 from torch import Tensor
 
 from commrl.components.packets import OWN, OWN_OPEN, PACKET
 from commrl.components.part import Part
+from commrl.core import keys
 from commrl.core.keys import Key
+
+FLIPS = (keys.AGENTS, "flipped_bits")  # [*B, N, numbers]
 
 # The shares of values that a quantiser tries leaving outside its range, at each end.
 _TAILS = (0.0, 0.002, 0.01, 0.04, 0.1, 0.2, 0.3)
@@ -23,11 +28,19 @@ class Coder(Part):
         super().__init__([key, honest, OWN_OPEN], [key])
         self.numbers, self.bits = numbers, bits
 
-    def compute(self, packet: Tensor, own: Tensor, own_open: Tensor) -> Tensor:
-        coded = self.decode(self.encode(packet.detach()))
+    def flipping(self) -> Self:
+        """Flip the bits that `FLIPS` marks, between coding and decoding."""
+        self.in_keys = [*self.in_keys, FLIPS]
+        return self
+
+    def compute(self, packet: Tensor, own: Tensor, own_open: Tensor, *flips: Tensor) -> Tensor:
+        numbers = self.encode(packet.detach())
+        for mask in flips:
+            numbers = (numbers.int() ^ mask).to(numbers.dtype)
+        coded = self.decode(numbers)
         return coded + (packet - packet.detach()) if packet.requires_grad else coded
 
-    def adapt(self, packet: Tensor, own: Tensor, own_open: Tensor) -> None:
+    def adapt(self, packet: Tensor, own: Tensor, own_open: Tensor, *flips: Tensor) -> None:
         if len(sent := own[own_open.squeeze(-1) > 0]) > 1:
             self.fit(sent)
 
@@ -51,9 +64,9 @@ class Quantiser(Coder):
     high: Tensor
 
     def __init__(
-        self, bits: int, width: int, bounds: tuple[float, float] | None = None, **keys: Key
+        self, bits: int, width: int, bounds: tuple[float, float] | None = None, **names: Key
     ) -> None:
-        super().__init__(width, bits, **keys)
+        super().__init__(width, bits, **names)
         self.fixed = bounds is not None
         low, high = bounds or (-1, 1)
         self.register_buffer("low", torch.full((width,), float(low)))
@@ -84,8 +97,52 @@ class LateQuantiser(Quantiser):
     def __init__(self, bits: int, width: int) -> None:
         super().__init__(bits, width, (0, 1))
 
-    def compute(self, packet: Tensor, own: Tensor, own_open: Tensor) -> Tensor:
-        return packet if self.training else super().compute(packet, own, own_open)
+    def compute(self, packet: Tensor, own: Tensor, own_open: Tensor, *flips: Tensor) -> Tensor:
+        return packet if self.training else super().compute(packet, own, own_open, *flips)
+
+
+class TransformCode(Coder):
+    """Send a packet's `count` principal components, each rounded to `bits`."""
+
+    centre: Tensor
+    basis: Tensor
+
+    def __init__(self, count: int, bits: int, width: int) -> None:
+        super().__init__(count, bits)
+        self.rounding = Quantiser(bits, count)
+        self.register_buffer("centre", torch.zeros(width))
+        self.register_buffer("basis", torch.eye(width, count))
+
+    def encode(self, packet: Tensor) -> Tensor:
+        return self.rounding.encode((packet - self.centre) @ self.basis)
+
+    def decode(self, numbers: Tensor) -> Tensor:
+        return self.centre + self.rounding.decode(numbers) @ self.basis.T
+
+    def fit(self, packets: Tensor) -> None:
+        packets = packets[:: len(packets) // _CODEBOOK_SAMPLES + 1]
+        self.centre[:] = packets.mean(0)
+        centred = packets - self.centre
+        # A subspace iteration from the last basis costs little even for thousands of values.
+        basis = self.basis + 1e-3 * torch.randn_like(self.basis)
+        for _ in range(_FIRST_ITERATIONS):
+            basis = torch.linalg.qr(centred.T @ (centred @ basis) + 1e-6 * basis).Q
+        self.basis[:] = basis
+        self.rounding.fit(centred @ self.basis)
+
+
+class FlipDraw(Part):
+    """For each of a coded packet's `numbers`, the bits that the channel flips."""
+
+    replayed = True
+
+    def __init__(self, chance: float, numbers: int, bits: int) -> None:
+        super().__init__([keys.ALIVE], [FLIPS])
+        self.chance, self.shape = chance, (numbers, bits)
+
+    def compute(self, alive: Tensor) -> Tensor:
+        flipped = torch.rand(*alive.shape[:-1], *self.shape, device=alive.device) < self.chance
+        return (flipped * 2 ** torch.arange(self.shape[1], device=alive.device)).sum(-1).int()
 
 
 class Codebook(Coder):

@@ -6,12 +6,14 @@ import re
 import torch
 from torch import Tensor
 
+from commrl.components.distortion import LOSS, SEVERITY
 from commrl.components.packets import BID
 from commrl.components.part import Part
 from commrl.core import keys
 from commrl.core.errors import InputError
 
 NOT_LOST = ("channel", "not_lost")
+NOT_FADED = ("channel", "not_faded")
 IN_RANGE = ("channel", "in_range")
 WIRED = ("channel", "wired")
 LISTENING = ("channel", "listening")
@@ -27,12 +29,13 @@ class PacketLoss(Part):
 
     replayed = True
 
-    def __init__(self, loss: float) -> None:
-        super().__init__([keys.ALIVE], [NOT_LOST])
+    def __init__(self, loss: float, varies: bool = False) -> None:
+        super().__init__([keys.ALIVE, SEVERITY] if varies else [keys.ALIVE], [NOT_LOST])
         self.loss = loss
 
-    def compute(self, alive: Tensor) -> Tensor:
-        return torch.rand(*alive.shape[:-1], alive.shape[-2], device=alive.device) >= self.loss
+    def compute(self, alive: Tensor, severity: Tensor | None = None) -> Tensor:
+        loss = self.loss if severity is None else self.loss * severity[..., LOSS]
+        return torch.rand(*alive.shape[:-1], alive.shape[-2], device=alive.device) >= loss
 
 
 class BurstLoss(Part):
@@ -40,15 +43,15 @@ class BurstLoss(Part):
 
     replayed = True
 
-    def __init__(self, loss: float, burst: float, agents: int) -> None:
-        super().__init__([LINK_STATE], [NOT_LOST, LINK_STATE], {LINK_STATE: agents})
-        self.loss = loss
-        self.stays_down, self.goes_down = 1 - 1 / burst, loss / (1 - loss) / burst
+    def __init__(self, loss: float, burst: float, agents: int, varies: bool = False) -> None:
+        reads = [LINK_STATE, SEVERITY] if varies else [LINK_STATE]
+        super().__init__(reads, [NOT_LOST, LINK_STATE], {LINK_STATE: agents})
+        self.loss, self.burst = loss, burst
 
-    def compute(self, state: Tensor) -> tuple[Tensor, Tensor]:
-        chance = torch.where(state < 0, self.stays_down, self.goes_down).where(
-            state != 0, self.loss
-        )
+    def compute(self, state: Tensor, severity: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        loss = self.loss if severity is None else self.loss * severity[..., LOSS]
+        stays_down, goes_down = 1 - 1 / self.burst, loss / (1 - loss) / self.burst
+        chance = torch.where(state < 0, stays_down, goes_down).where(state != 0, loss)
         up = torch.rand_like(state) >= chance
         return up, 2.0 * up - 1
 
@@ -61,8 +64,25 @@ class Range(Part):
         self.distance = distance
 
     def compute(self, position: Tensor) -> Tensor:
-        apart = (position.unsqueeze(-2) - position.unsqueeze(-3)).square().sum(-1)
-        return apart <= self.distance * self.distance
+        return _squared_distances(position) <= self.distance * self.distance
+
+
+class Fading(Part):
+    """A packet crosses a distance d with chance 2^-(d / `half`)²."""
+
+    replayed = True
+
+    def __init__(self, half: float) -> None:
+        super().__init__([keys.POSITION], [NOT_FADED])
+        self.half_distance = half
+
+    def compute(self, position: Tensor) -> Tensor:
+        apart = _squared_distances(position)
+        return torch.rand_like(apart) < torch.exp2(-apart / self.half_distance**2)
+
+
+def _squared_distances(position: Tensor) -> Tensor:
+    return (position.unsqueeze(-2) - position.unsqueeze(-3)).square().sum(-1).float()
 
 
 class Wiring(Part):

@@ -16,6 +16,7 @@ from commrl.core import compact as compact_form
 from commrl.core.devices import on_host, require_room
 from commrl.core.errors import InputError
 from commrl.core.keys import Key
+from commrl.envs.faults import Fault
 from commrl.envs.tasks.base import Task, WindowTask, World
 
 
@@ -30,9 +31,11 @@ class TaskEnv(EnvBase):
         *,
         compact: bool = False,
         positions: bool = False,
+        fault: Fault | None = None,
     ) -> None:
         super().__init__(device=task.device, batch_size=[num_envs])
-        self.task, self._positions = task, positions
+        self.task, self._positions, self.fault = task, positions, fault
+        compact = compact and fault is None
         self.window: int | None = None  # steps in training's collections; None: whole episodes
         # Told of each step's action and mask, and of each reset's mask.
         self.on_call: Callable[[Tensor | None, Tensor | None], None] | None = None
@@ -129,6 +132,8 @@ class TaskEnv(EnvBase):
         self._check(action)
         if self.on_call:
             self.on_call(action, mask)
+        if self.fault:
+            action = self.fault.obeyed(action, self.task, self.world)
         noise = self.task.draw(len(action), self.generator)
         self.task.only(mask)
         if (rows := self._rows(mask)) is None:
@@ -209,6 +214,8 @@ class TaskEnv(EnvBase):
             keys.TERMINATED: terminated,
             keys.TRUNCATED: done ^ terminated,
         }
+        if self.fault:
+            self.world = world | self.fault.show(flat, world)
         if self._positions:
             flat[keys.POSITION] = task.positions(world)
         if task.medium:

@@ -10,7 +10,7 @@ from commrl.core.errors import InputError
 from commrl.core.reading import UnreadError
 from commrl.core.settings import as_record, flatten, override
 from commrl.pipelines.config import Config, given_names
-from commrl.pipelines.config.link_sections import Defence, LiarKind
+from commrl.pipelines.config.link_sections import Defence, FaultKind, LiarKind
 from commrl.pipelines.files import Folder, write_json
 from commrl.pipelines.policy.link import STAGE, has_one_choice
 from commrl.pipelines.run import Run, RunFolder, seeding
@@ -87,6 +87,15 @@ def attack(
         name: {side: scores(team, override(met, liar)) for side, met in sides.items()}
         for name, liar in scripted.items()
     }
+    broken = {
+        "liars.count": 0,
+        "faults.count": config.liars.count,
+        "faults.first": config.liars.first,
+    }
+    faults = {
+        kind: scores(team, override(config, broken | {"faults.kind": kind}))["honest_return"]
+        for kind in get_args(FaultKind)
+    }
     with target.locked():
         for name, against in zip(LEARNED, sides.values(), strict=False):
             run = RunFolder(target.path / name)
@@ -95,7 +104,12 @@ def attack(
                 side: scores(run, replace(learner, defence=met.defence))
                 for side, met in sides.items()
             }
-        report = {"format": FORMAT, "settings": as_record(config), "liars": rows} | _verdict(rows)
+        report = {
+            "format": FORMAT,
+            "settings": as_record(config),
+            "liars": rows,
+            "faults": faults,
+        } | _verdict(rows)
         write_json(target.marker, report)
     return report
 

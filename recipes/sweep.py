@@ -134,6 +134,7 @@ def _stresses(job: Job, config: Config) -> dict[str, dict[str, Any]]:
     changes: dict[str, dict[str, Any]] = {UNSTRESSED: {}} if job.stress else {}
     for setting, value in job.stress:
         lying = {"liars.count": config.liars.count or 1} if setting == "liars.kind" else {}
+        lying |= {"faults.count": config.faults.count or 1} if setting == "faults.kind" else {}
         changes[stress_name(setting, value)] = lying | {setting: value}
     return changes
 

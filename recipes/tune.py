@@ -13,8 +13,9 @@ from commrl.core.errors import CommrlError, InputError
 from commrl.core.extras import require
 from commrl.core.reading import UnreadError
 from commrl.core.settings import as_record, flatten, override
-from commrl.pipelines.config import Config, resolve
+from commrl.pipelines.config import Config, given_names, resolve
 from commrl.pipelines.config.methods import is_file
+from commrl.pipelines.config.resolve import option_of
 from commrl.pipelines.files import as_csv, read_json, replacing, write_json
 from commrl.pipelines.run import RunFolder, seeding
 from commrl.pipelines.run.folder import config_from
@@ -93,7 +94,7 @@ def tune(
             _judge(batch, pool, folder, quiet)
             done += batch
             _write(folder.path / "trials.csv", _table(done))
-    winners = _winners(study, done, folder.path)
+    winners = _winners(study, configs, done, folder)
     for job, entry in zip(study.variants, winners["methods"], strict=True):
         name = f"{slug(job.label)}-on-{slug(job.arena)}.toml"
         _write(folder.path / "settings" / name, toml.dumps(entry["settings"]))
@@ -114,10 +115,14 @@ def _space(job: Job, config: Config, asked: dict[str, Any], folder: TuneFolder) 
     for name in (name for name in asked if name not in known and not name.startswith("own.")):
         override(config, {name: 0})  # which names the nearest setting
     own = {name for name in asked if name in known}
-    unused = RunFolder(folder.path / "unused")
-    own -= unread_in_training(config, recipe.parts, recipe.train, unused, own) if own else set()
+    own -= _unread(job, config, own, folder)
     free = {name: given for name, given in usual.items() if name not in job.settings}
     return free | {name: asked[name] for name in sorted(own)}
+
+
+def _unread(job: Job, config: Config, names: set[str], folder: TuneFolder) -> set[str]:
+    recipe, unused = find_recipe(config, job.recipe), RunFolder(folder.path / "unused")
+    return unread_in_training(config, recipe.parts, recipe.train, unused, recipe.to_check(names))
 
 
 def _trial(job: Job, config: Config, search: Search, number: int, first_seed: int) -> _Trial:
@@ -184,10 +189,12 @@ def _advance(job: Job, folder: Path, device: str, seconds: float | None) -> None
     api.resume(folder, frames=longer, device=device, task=job.task, recipe=job.recipe, **options)
 
 
-def _winners(study: Study, trials: list[_Trial], home: Path) -> dict[str, Any]:
+def _winners(
+    study: Study, configs: list[Config], trials: list[_Trial], folder: TuneFolder
+) -> dict[str, Any]:
     """A study file's content, with each method's best settings on each task."""
-    entries = []
-    for job in study.variants:
+    entries, home = [], folder.path
+    for job, config in zip(study.variants, configs, strict=True):
         own = [x for x in trials if (x.job.label, x.job.arena) == (job.label, job.arena)]
         finished = [trial for trial in own if trial.score is not None]
         if own and not finished:
@@ -199,7 +206,10 @@ def _winners(study: Study, trials: list[_Trial], home: Path) -> dict[str, Any]:
         if job.recipe is not None:
             file = Path(os.path.relpath(job.recipe, home)).as_posix()
             entry["method" if is_file(job.method) else "recipe"] = file
-        entries.append(entry | {"settings": job.settings | best})
+        # A study's shared settings need only be read by some of its runs, and these stand alone.
+        idle = _unread(job, config, given_names(job.settings), folder)
+        read = {name: x for name, x in job.settings.items() if option_of(name) not in idle}
+        entries.append(entry | {"settings": read | best})
     arenas = {job.arena: job.task for job in study.variants}
     kept = {
         key: study.content[key] for key in ("baseline", "stress", "report") if key in study.content

@@ -6,8 +6,10 @@ from typing import Literal
 from commrl.core.errors import InputError
 from commrl.core.settings import Settings, setting
 
-NAMES = ("channel", "liars", "defence")
+NAMES = ("channel", "liars", "faults", "defence")
+CODINGS = ("bytes", "bits", "codebook")
 
+FaultKind = Literal["stuck", "noisy", "blind", "dropout"]
 LiarKind = Literal[
     "muted", "stuck", "random", "replaying", "inverted", "inflating", "gradient", "learned"
 ]
@@ -18,9 +20,16 @@ class Channel(Settings):
     loss: float = setting(0.0, "share of packets lost on each link", 0, 1)
     burst: float | None = setting(None, "mean run of lost packets; none: independent", 1, 1e6)
     delay: int = setting(0, "steps that a packet takes", 0, 256)
+    jitter: int = setting(0, "a packet takes up to this many steps more, at random", 0, 256)
     noise: float = setting(0.0, "deviation of Gaussian noise on each value", 0, 1e6)
+    flips: float = setting(0.0, "chance that each bit of a coded packet is flipped", 0, 1)
+    vary: float = setting(
+        0.0, "training's episodes draw loss, delay and noise from up to this share lower", 0, 1
+    )
+    fade: float | None = setting(None, "distance at which half of the packets are lost", 1e-9, 1e18)
     range: float | None = setting(None, "farthest receiver, in the task's units", 0, 1e18)
     graph: str = setting("full", "who can hear whom: full, ring, line, star, or edges: '0-1 1>2'")
+    bytes: int | None = setting(None, "most bytes in a packet; the coding follows", 1, 10**6)
     bits: int | None = setting(None, "bits per value; none: float32", 1, 16)
     codebook: int | None = setting(None, "bits per whole packet, in place of bits per value", 1, 12)
     budget: int | None = setting(None, "most senders in an exchange, by importance", 0, 10**6)
@@ -29,6 +38,10 @@ class Channel(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if len(codings := [x for x in CODINGS if getattr(self, x) is not None]) > 1:
+            raise InputError(
+                f"channel.{codings[-1]} replaces channel.{codings[0]}; set one of them to none"
+            )
         if self.burst is not None and self.loss > self.burst / (1 + self.burst):
             raise InputError(
                 f"runs of channel.burst {self.burst:g} can lose at most "
@@ -67,6 +80,15 @@ class Liars(Settings):
     @property
     def learn(self) -> bool:
         return self.count > 0 and self.kind == "learned"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Faults(Settings):
+    count: int = setting(0, "how many robots are faulty", 0, 1024)
+    first: int | None = setting(None, "the first one's index; none: they are the last", 0, 1023)
+    kind: FaultKind = setting("blind", "a stuck, noisy or dead sensor, or a robot that drops out")
+    after: int = setting(0, "steps for which they are sound", 0, 10_000)
+    noise: float = setting(0.5, "deviation on each value that a noisy sensor gives", 0, 1e6)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -20,6 +20,7 @@ from commrl.pipelines.config.schema import Config
 from commrl.pipelines.config.sections import contradicted
 
 MAX_FILE_BYTES = 1_000_000
+BITS_IN_A_VALUE = 4  # where a packet's bytes decide a message's width
 UNKNOWN_TASK = "module:factory"
 
 
@@ -49,6 +50,11 @@ def resolve(method: Any, task: str, *changes: Mapping[str, Any]) -> Config:
         merged |= _displaced(layer) | layer
     merged.pop("learner", None)
     config = override(replace(untuned(identity), own=found.own()), merged)
+    if config.channel.bytes and not any("message.width" in layer for layer in layers):
+        # A message that is learned narrow beats a wide one that is squeezed afterwards.
+        fitting = 8 * config.channel.bytes // BITS_IN_A_VALUE
+        if fitting < config.message_width:
+            config = override(config, {"message.width": fitting})
     if config.learner in names.PPO_LEARNERS.values():  # so that the name always tells the critic
         config = replace(config, learner=names.PPO_LEARNERS[config.pg.critic])
     try:

@@ -28,6 +28,7 @@ class Config(Settings):
     receiver: sections.Receiver = field(default_factory=sections.Receiver)
     channel: link_sections.Channel = field(default_factory=link_sections.Channel)
     liars: link_sections.Liars = field(default_factory=link_sections.Liars)
+    faults: link_sections.Faults = field(default_factory=link_sections.Faults)
     defence: link_sections.Defence = field(default_factory=link_sections.Defence)
     novelty: sections.Novelty = field(default_factory=sections.Novelty)
     gin: sections.Gin = field(default_factory=sections.Gin)
@@ -44,8 +45,6 @@ class Config(Settings):
         super().__post_init__()
         if self.liars.count and self.liars.kind == "gradient" and not self.hears_at_once:
             raise InputError("a gradient liar needs messages that reach the same step's action")
-        if self.channel.bits and self.channel.codebook:
-            raise InputError("channel.codebook replaces bits per value; set channel.bits to none")
         if self.gate.bits is not None and self.channel.budget is not None:
             raise InputError("give gate.bits or channel.budget, not both")
 

@@ -25,14 +25,16 @@ from commrl.pipelines.files import versions, write_json
 from commrl.pipelines.policy import Policy
 
 FORMAT = 2
-KEPT = ("bits", "codebook", "budget", "bid_bits", "teams")  # of the channel's settings
+KEPT = ("bytes", "bits", "codebook", "budget", "bid_bits", "teams")  # of the channel's settings
 
 
 def deployed(config: Config) -> Config:
     """Without what the world does to packets. An agent keeps its coding, bids and defences."""
     kept = {name: getattr(config.channel, name) for name in KEPT}
     channel = link_sections.Channel(**kept)
-    return replace(config, channel=channel, liars=link_sections.Liars())
+    return replace(
+        config, channel=channel, liars=link_sections.Liars(), faults=link_sections.Faults()
+    )
 
 
 def write_export(policy: Policy, config: Config, env: TaskEnv, out: Path) -> dict[str, Any]:

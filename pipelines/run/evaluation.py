@@ -13,7 +13,7 @@ from commrl.pipelines.config import Config
 from commrl.pipelines.learning.playing import Lasting, Watcher, play, play_in_windows
 from commrl.pipelines.policy.policy import Policy
 from commrl.pipelines.run import seeding
-from commrl.pipelines.run.metrics import Tally, returns
+from commrl.pipelines.run.metrics import Tally, earnings, returns
 from commrl.pipelines.statistics import mean_interval
 
 BATCH_BYTES = 2**31  # of what its episodes show, at most
@@ -34,14 +34,17 @@ def evaluate(
 
     `return_interval` is the 95% t interval over those episodes, or None for a single one.
     """
-    tally, each = Tally(), []
+    tally, each, by_agent = Tally(), [], torch.zeros((), dtype=torch.double)
     for batch in fresh_episodes(policy, config, episodes, seed, records, None, env, stream, WINDOW):
         tally.add_episodes(batch)
         each += returns(batch).tolist()
+        by_agent = by_agent + earnings(batch).sum(0).flatten().cpu()
     scores, (_, low, high) = tally.means(), mean_interval(each)
     interval = [float(low), float(high)] if len(each) > 1 else None
     first = {"return": scores["return"], "return_interval": interval}
-    return first | scores | {"greedy": config.greedy}
+    return (
+        first | scores | {"greedy": config.greedy, "agent_returns": (by_agent / len(each)).tolist()}
+    )
 
 
 def fresh_episodes(
@@ -65,7 +68,7 @@ def fresh_episodes(
             with seeding.borrowed_generators():
                 env = stack.enter_context(closing(seeding.make_env(config, 1)))
         if (task := env.task.afresh()) is not env.task:
-            env = stack.enter_context(closing(TaskEnv(task, 1, 0)))
+            env = stack.enter_context(closing(TaskEnv(task, 1, 0, fault=env.fault)))
         if records is None:
             records = rehearsed(policy, config, env, seed, seeding.REHEARSAL)
         lasting, index = Lasting(), 0
@@ -115,7 +118,7 @@ def _apart(
     count = min(most, BATCH, fitting, like.task.eval_batch or config.train.envs)
     with seeding.borrowed_generators(), policy.evaluating(), ExitStack() as stack:
         if like.task.lends:
-            env = TaskEnv(like.task.spare(), count, 0)
+            env = TaskEnv(like.task.spare(), count, 0, fault=like.fault)
         else:
             env = stack.enter_context(closing(seeding.make_env(config, count)))
         env.set_seed(seeding.derive(seed, name, index))

@@ -55,8 +55,15 @@ class Tally:
 def returns(episodes: TensorDictBase) -> Tensor:
     """For each episode that ended: its rewards, summed over its steps and averaged over slots."""
     if is_window(episodes):
-        return episodes[keys.EARNED][episodes[keys.ENDED].squeeze(-1)].mean((1, 2))
+        return earnings(episodes).mean((1, 2))
     return (episodes[keys.after(keys.REWARD)].mean(-2) * episodes[keys.VALID]).sum((1, 2))
+
+
+def earnings(episodes: TensorDictBase) -> Tensor:
+    """The same for each agent: [episodes, N, 1]."""
+    if is_window(episodes):
+        return episodes[keys.EARNED][episodes[keys.ENDED].squeeze(-1)]
+    return (episodes[keys.after(keys.REWARD)] * episodes[keys.VALID].unsqueeze(-1)).sum(1)
 
 
 def judged_return(scores: Mapping[str, Any]) -> float:
@@ -69,11 +76,10 @@ def _of_episodes(episodes: TensorDictBase) -> dict[str, tuple[Tensor, Tensor]]:
     valid = episodes[keys.VALID]
     if is_window(episodes):
         last = episodes[keys.ENDED].squeeze(-1).nonzero(as_tuple=True)
-        earned, length = episodes[keys.EARNED][last], episodes[keys.LENGTH][last]
+        length = episodes[keys.LENGTH][last]
     else:
         last = (torch.arange(len(valid), device=valid.device), length := valid.sum((1, 2)))
-        earned = (episodes[keys.after(keys.REWARD)] * valid.unsqueeze(-1)).sum(1)
-    each = torch.ones_like(length)
+    earned, each = earnings(episodes), torch.ones_like(length)
     figures = {
         "return": (returns(episodes), each),
         "success": (episodes[keys.SUCCESS][last], each),

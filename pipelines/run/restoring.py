@@ -5,6 +5,7 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any
 
+import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torch.optim import AdamW
@@ -13,12 +14,12 @@ from commrl.components import Part, masked_mean
 from commrl.components.liars import LearnedLiar
 from commrl.components.trust import Verdict
 from commrl.core import keys
-from commrl.core.errors import InputError
+from commrl.core.errors import InputError, say_once
 from commrl.core.reading import Reads
 from commrl.core.settings import Settings, as_record
 from commrl.envs import TaskEnv
 from commrl.pipelines.config import Config
-from commrl.pipelines.config.link_sections import Liars
+from commrl.pipelines.config.link_sections import Faults, Liars
 from commrl.pipelines.learning.episodes import minibatches
 from commrl.pipelines.learning.playing import Lasting
 from commrl.pipelines.policy import Parts, Policy
@@ -66,15 +67,19 @@ def restore(
 
     The config comes back with the mode of evaluation that the run chose, unless it names one.
     A learned liar that the folder lacks is refused, unless the caller is `to_train` it.
-    So is a change of the team's size that its weights depend on, unless the caller `resizes`.
+    So is a change of size for a team with separate weights, unless the caller `resizes`.
     """
     trained, state = folder.read_config()[0], folder.read_checkpoint(["policy", "history"])
-    tied = trained.env != config.env and (trained.model.agent_id or not trained.model.shared)
-    with checkpoints.fitting("policy", "; agent ids or separate weights fix a team's size" * tied):
+    tied = trained.env != config.env and not (trained.model.shared or resizes)
+    with checkpoints.fitting("policy", "; separate weights fix a team's size" * tied):
         settled, greedy = state["history"].get("settled", {}), folder.read_mode()
         saved, rows = state["policy"] | (settled or {}), state["history"]["rows"]
         if resizes and rows and "agents" in rows[-1]:
             saved = for_team_size(saved, policy.state_dict(), rows[-1]["agents"], env.n_agents)
+        for name, ids in saved.items() if trained.model.agent_id else ():
+            if name.endswith(".identity") and len(ids) != env.n_agents:
+                say_once(f"This team learned {len(ids)} ids, and agent i takes id i mod {len(ids)}")
+                saved[name] = ids[torch.arange(env.n_agents) % len(ids)]
         weights, added = fitted_weights(policy, saved)
         policy.load_state_dict(weights)
     policy.eval()
@@ -105,7 +110,7 @@ def vet(policy: Policy, config: Config, env: TaskEnv, parts: Builder, sound: Set
     if not settling.verdicts(policy):
         return
     with ExitStack() as stack:
-        twin, healthy = policy, replace(config, liars=Liars(), env=sound)
+        twin, healthy = policy, replace(config, liars=Liars(), faults=Faults(), env=sound)
         if sound != config.env:
             with closing(seeding.make_env(healthy, 1)) as trained_on:
                 if trained_on.n_agents != env.n_agents:

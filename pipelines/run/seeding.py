@@ -10,8 +10,11 @@ import torch
 from torchrl.checkpoint import GlobalRNGState
 
 from commrl import envs
+from commrl.core.errors import InputError
 from commrl.core.reading import unrecorded
 from commrl.envs.catalog import build_task
+from commrl.envs.faults import Fault
+from commrl.envs.tasks.base import Task
 from commrl.pipelines.config import Config
 
 TRAINING_ENV, TRAINING_POLICY = range(2)
@@ -34,9 +37,25 @@ def make_env(config: Config, num_envs: int) -> envs.TaskEnv:
     """The run's task. All copies share one seed, for what a task draws once per run."""
     seed = derive(config.seed, TRAINING_ENV)
     with unrecorded():
-        positions = config.channel.range is not None
+        positions = config.channel.range is not None or config.channel.fade is not None
     task = build_task(config.task, config.env, config.device)
-    return envs.TaskEnv(task, num_envs, seed, compact=True, positions=positions)
+    return envs.TaskEnv(
+        task, num_envs, seed, compact=True, positions=positions, fault=_fault(config, task)
+    )
+
+
+def _fault(config: Config, task: Task) -> Fault | None:
+    chosen = config.faults
+    if not chosen.count:
+        return None
+    first = task.n_agents - chosen.count if chosen.first is None else chosen.first
+    if first < 0 or first + chosen.count > task.n_agents:
+        task.close()
+        raise InputError(
+            f"faults.count and faults.first must lie within the {task.n_agents} agents"
+        )
+    noise = chosen.noise if chosen.kind == "noisy" else 0.0
+    return Fault(chosen.kind, slice(first, first + chosen.count), chosen.after, noise)
 
 
 @contextmanager

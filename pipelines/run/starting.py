@@ -24,7 +24,7 @@ def inherited(folder: RunFolder, method: str) -> dict[str, Any]:
     if stored.method != method:
         raise InputError(f"{folder.path} holds a team of {stored.method}, not of {method}")
     settings = flatten(as_record(stored)).items()
-    shaping = {name: x for name, x in settings if name.startswith(_SHAPING) and x is not None}
+    shaping = {name: x for name, x in settings if name.startswith(_SHAPING)}
     return shaping | {"learner": stored.learner}
 
 

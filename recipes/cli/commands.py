@@ -150,6 +150,8 @@ def _attack(args: Namespace) -> None:
     print("Cells are the honest agents' return. Damage is its fall from muting the liars.")
     for side in sides:
         print(f"worst, {side}: {report['worst'][side]}, damage {report['damage'][side]:.3f}")
+    for kind, score in report["faults"].items():
+        print(f"with the fault `{kind}` in place of lies, the team earns {score:.3f}")
     if "recovered" in report:
         print(f"the defence recovers {report['recovered']:.0%}")
 
@@ -232,7 +234,9 @@ def _printable(text: str) -> str:
 def _show_scores(scores: Mapping[str, Any]) -> None:
     width = max(map(len, scores))
     for name, value in scores.items():
-        if name != "findings":
+        if name == "agent_returns":
+            print(f"{name:<{width}}  {'  '.join(map(_shown, value))}")
+        elif name != "findings":
             print(_printable(f"{name:<{width}}  {_shown(value)}".rstrip()))
     for finding in scores.get("findings", ()):
         print(finding, file=sys.stderr)

@@ -97,7 +97,7 @@ def _grammar() -> Parser:
     train.add_argument("--out", metavar="DIR", help="a new or empty folder; default: under runs/")
 
     evaluate.epilog = analyse.epilog = attack.epilog = render.epilog = export.epilog = (
-        "--SECTION.FIELD VALUE changes the env, channel, liars, defence or eval settings, as in\n"
+        "--SECTION.FIELD VALUE changes the env, channel, liars, faults, defence or eval settings:\n"
         "--channel.loss 0.3. `commrl train --help` lists them."
     )
     for opener in (resume, evaluate, analyse, attack, render, export):

@@ -15,6 +15,7 @@ from commrl.core import devices, errors, keys
 from commrl.core.internals import TorchDispatchMode, tree_leaves, tree_map
 from commrl.pipelines.speed import capture
 from commrl.pipelines.speed.capture import Captured
+from commrl.pipelines.speed.watching import memory_of
 from commrl.pipelines.stopping import Interrupted
 from commrl.recipes import api
 
@@ -32,7 +33,8 @@ class Tape(TorchDispatchMode):
             return tree_map(lambda x: x.detach() if isinstance(x, torch.Tensor) else x, nest)
 
         given, result = as_now((args, kwargs or {})), func(*args, **(kwargs or {}))
-        if not func.is_view and func.overloadpacket.__name__ not in RESHAPING:
+        view = func.is_view and memory_of(tree_leaves(result)[0]) == memory_of(args[0])
+        if not view and func.overloadpacket.__name__ not in RESHAPING:
             self.calls.append((func, given, as_now(result)))
         return result
 

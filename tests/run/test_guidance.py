@@ -85,7 +85,9 @@ def test_a_scenarios_heuristic_scores_as_it_does_in_vmas(tmp_path):
         earned, running = earned + torch.stack(rewards).mean(0) * running, running & ~done
     settings = {"env.horizon": 40, "eval.episodes": 256}
     found = api.train("heuristic", "vmas/balance", settings, out=tmp_path, quiet=True)
-    assert found["return"] == pytest.approx(earned.mean(), abs=4 * earned.std() / 256**0.5 * 2**0.5)
+    assert found["return"] == pytest.approx(
+        earned.mean().item(), abs=4 * earned.std().item() / 256**0.5 * 2**0.5
+    )
 
 
 def deaf(config, env):
