@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from commrl.core.errors import InputError
-from commrl.core.settings import override
+from commrl.core.settings import as_record, override
 from commrl.pipelines.config import given_names
 from commrl.pipelines.export.writing import deployed, write_export
 from commrl.pipelines.files import replacing
@@ -45,10 +45,12 @@ def export(
     out: File,
     recipe: Any = None,
     task: Any = None,
+    c: bool = False,
 ) -> dict[str, Any]:
     """Write one agent's models, or each agent's if they differ, and return the manifest.
 
     `settings` may change the team's size, the channel's coding and budget, and the defence.
+    With `c`, each model is also written as a C library.
     """
     stored = api.locate(folder)
     asked, found = api.open_run(stored, recipe, task, {"device": "cpu"}, *settings)
@@ -57,4 +59,5 @@ def export(
     env.close()
     policy, env = assemble(config := deployed(config), found.parts, packets=True)
     policy.load_state_dict(fitted_weights(policy, team.state_dict())[0])
-    return write_export(policy, config, env, Path(out))
+    radio = as_record(stored.read_config()[0].channel)
+    return write_export(policy, config, env, Path(out), radio, c)

@@ -35,18 +35,18 @@ class Agent:
             raise ValueError(f"this export has format {manifest['format']}; use its own agent.py")
         if not 0 <= index < manifest["agents"]:
             raise ValueError(f"index must be from 0 to {manifest['agents'] - 1}, got {index}")
-        self._values: dict[str, Any] = {}
+        self.tensors: dict[str, Any] = {}  # the stages' inputs and outputs, by name
         self._arrays: list[Any] = []  # older onnxruntimes do not keep what is bound alive
         stages = [Path(folder, manifest["models"][index], s["name"]) for s in manifest["stages"]]
         self._stages = list(map(self._bound, stages, manifest["stages"]))
-        if "index" in self._values:
-            self._values["index"][0] = index
+        if "index" in self.tensors:
+            self.tensors["index"][0] = index
         self._others = [other for other in range(manifest["agents"]) if other != index]
         channels = np.array(manifest["channels"])
         self._audible = channels[self._others] == channels[index]
         self._message, self.rounds = manifest["message"], len(stages) - 1
         self._stage, self._team = -1, set(range(manifest["agents"]))
-        self.spaces = Spaces(manifest, index, self._values["action_mask"])
+        self.spaces = Spaces(manifest, index, self.tensors["action_mask"])
         self.generator = np.random.default_rng(seed)
         self.memory = np.zeros(manifest["memory"]["size"], np.float32)
 
@@ -55,7 +55,7 @@ class Agent:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1
         session = onnxruntime.InferenceSession(model.with_suffix(".onnx"), options)
-        binding, values = session.io_binding(), self._values
+        binding, values = session.io_binding(), self.tensors
         values["scratch"] = values.pop("next_scratch", None)
         sides = [("inputs", binding.bind_ortvalue_input), ("outputs", binding.bind_ortvalue_output)]
         for side, bind in sides:
@@ -71,7 +71,7 @@ class Agent:
 
     def send(self, observation: Any, alive: Any = None, action_mask: Any = None) -> Any:
         """Begin a step. `alive` covers the whole team; by default all live, and all is legal."""
-        values = self._values
+        values = self.tensors
         _fill(values["observation"], np.asarray(observation, np.float32), "observation")
         if not np.isfinite(values["observation"]).all():  # it would stay in the memory
             raise ValueError("observation must be finite")
@@ -111,7 +111,7 @@ class Agent:
         if self.rounds:
             self._hear(inbox, denied)
         self._run()
-        values, greedy = self._values, self.manifest["greedy"]
+        values, greedy = self.tensors, self.manifest["greedy"]
         self.memory, action = values["next_memory"].copy(), values["action"].copy()
         if "scale" in values:
             self.scale = values["scale"].copy()
@@ -125,7 +125,13 @@ class Agent:
     @property
     def bid(self) -> float:
         """Under a budget, the importance claimed for the last payload."""
-        return float(self._values["bid"][0])
+        return float(self.tensors["bid"][0])
+
+    @property
+    def distrusted(self) -> list[int]:
+        """The agents in whom a defence had under half of its trust, at the last `act`."""
+        trust = self.tensors.get("trust", ())
+        return [other for other, share in zip(self._others, trust, strict=False) if share < 0.5]
 
     def _run(self) -> None:
         session, binding = self._stages[self._stage]
@@ -134,10 +140,10 @@ class Agent:
 
     def _speak(self) -> Any:
         self._run()
-        packet, sent = self._values["packet"], self._values["sent"]
+        packet, sent = self.tensors["packet"], self.tensors["sent"]
         if not self._message.get("addressed"):
             return pack(packet, self._message) if sent[0] else None
-        living = zip(self._others, self._values["alive"], strict=True)
+        living = zip(self._others, self.tensors["alive"], strict=True)
         return {
             to: pack(packet[to], self._message) for to, alive in living if alive and sent[to, 0]
         }
@@ -146,7 +152,7 @@ class Agent:
         """A payload that is missing, of the wrong size or not finite counts as lost."""
         if not inbox.keys() <= self._team:
             raise ValueError(f"inbox must have senders' indices as its keys, got {list(inbox)}")
-        values, blank = self._values, bytes(self._message["bytes"])
+        values, blank = self.tensors, bytes(self._message["bytes"])
         payloads = [inbox.get(other) or b"" for other in self._others]
         whole = [len(payload) == len(blank) for payload in payloads]
         joined = b"".join([p if ok else blank for p, ok in zip(payloads, whole, strict=True)])

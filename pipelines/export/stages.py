@@ -90,13 +90,14 @@ class Agent:
         inside = copy.copy(graph)
         inside.nodes = [node for node in graph.nodes if node not in outside]
         self.spoken = [self._spoken(index) for index in range(len(self.meters))]
+        self.trust = [keys.TRUST] if policy.writes(keys.TRUST) else []
         self.results = [*self.heads, *(graph.carried[slot] for slot in self.memory)]
         wanted = [
             [*spoken.values(), self.deliveries[i].reads[1]] for i, spoken in enumerate(self.spoken)
         ]
         done: list[Node] = []
         self.nodes: list[list[Node]] = []
-        for slots in [*wanted, self.results]:
+        for slots in [*wanted, self.results + self.trust]:
             needed = inside.sources(slots, replay=False, across_steps=False)
             self.nodes.append([node for node in needed if node not in done])
             done += self.nodes[-1]
@@ -135,7 +136,7 @@ class Agent:
                 for node in self.reaches[index:] + self.deliveries[index:]
                 for s in node.reads[1:2]
             ]
-            needed = {*later, *self.results} - {graph.alive}
+            needed = {*later, *self.results, *self.trust} - {graph.alive}
             self.handed.append({slot: value for slot, value in values.items() if slot in needed})
         for index, example in enumerate(self.examples):
             if index:
@@ -231,7 +232,8 @@ class Agent:
         """All of a stage's outputs but `scratch`."""
         if index == len(self.spoken):
             memory = _joined(values[slot] for slot in self.results[len(self.heads) :])
-            return self._choice(*(values[key] for key in self.heads)) | {"next_memory": memory}
+            choice = self._choice(*(values[key] for key in self.heads)) | {"next_memory": memory}
+            return choice | ({"trust": values[keys.TRUST][0, 1:].clone()} if self.trust else {})
         spoken = {name: values[slot][0] for name, slot in self.spoken[index].items()}
         if self.coder is not None:
             spoken["packet"] = self.coder.encode(spoken["packet"]).int()

@@ -6,6 +6,7 @@ import math
 import shutil
 import tempfile
 import warnings
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,8 @@ from commrl.core.settings import as_record
 from commrl.envs import TaskEnv
 from commrl.pipelines.config import Config, link_sections
 from commrl.pipelines.export.stages import Agent, Stage, only_agent, tells_agents_apart
+from commrl.pipelines.export.to_c import write_c
+from commrl.pipelines.export.vectors import vectors_of
 from commrl.pipelines.files import versions, write_json
 from commrl.pipelines.policy import Policy
 
@@ -37,8 +40,16 @@ def deployed(config: Config) -> Config:
     )
 
 
-def write_export(policy: Policy, config: Config, env: TaskEnv, out: Path) -> dict[str, Any]:
-    """Fill a new or empty folder, all at once. Return its manifest."""
+def write_export(
+    policy: Policy, config: Config, env: TaskEnv, out: Path, radio: Mapping[str, Any], c: bool
+) -> dict[str, Any]:
+    """Fill a new or empty folder, all at once. Return its manifest, with any C agent's costs.
+
+    `radio` is the channel that the team was trained on.
+    """
+    costs = {}
+    if c:
+        require("emx_onnx_cgen", extra="c")
     runtime = require(f"{__package__}.runtime", extra="export")  # first: it turns telemetry off
     require("onnxscript", extra="export")
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
@@ -62,6 +73,7 @@ def write_export(policy: Policy, config: Config, env: TaskEnv, out: Path) -> dic
             "actions": env.n_actions,
             "spaces": env.task.spaces(),
             "channels": env.teams if config.channel.teams == "own" else [0] * env.n_agents,
+            "trained_on": radio,
             "greedy": config.greedy,
             "draws": agent.draws,
             "memory": {"size": size, "cleared": size - agent.lasting},
@@ -72,10 +84,16 @@ def write_export(policy: Policy, config: Config, env: TaskEnv, out: Path) -> dic
         }
         Path(scratch, "agent.py").write_text(inspect.getsource(runtime), encoding="utf-8")
         write_json(Path(scratch, "manifest.json"), manifest)
+        team = [runtime.Agent(scratch, index) for index in range(env.n_agents)] if c else []
+        for folder in dict.fromkeys(folders):
+            vectors = vectors_of(runtime, Path(scratch), folders.index(folder))
+            write_json(Path(scratch, folder, "vectors.json"), vectors)
+            if c:
+                costs = {"c": write_c(Path(scratch, folder), team, vectors)}
         out.mkdir(exist_ok=True)
-        for path in sorted(Path(scratch).iterdir(), key=lambda path: path.suffix == ".json"):
+        for path in sorted(Path(scratch).iterdir(), key=lambda path: path.stem == "manifest"):
             shutil.move(path, out)
-    return manifest
+    return manifest | costs
 
 
 def _write_stages(agent: Agent, folder: Path) -> list[dict[str, Any]]:

@@ -47,6 +47,8 @@ def run(args: Namespace, started: Clocks) -> None:
             _attack(args)
         case "render" | "export":
             _write_output(args)
+        case "frontier":
+            _frontier(args)
         case "sweep":
             failures = _sweep(args.study, args)
             print(f"for the results, run: commrl report {shlex.quote(args.out)}")
@@ -163,7 +165,9 @@ def _write_output(args: Namespace) -> None:
         options = _given(args, "out", "seed", "recipe", "task")
         print(f"{args.out}: {outputs.render(args.folder, args.settings, **options)} steps")
         return
-    manifest = outputs.export(args.folder, args.settings, **_given(args, "out", "recipe", "task"))
+    manifest = outputs.export(
+        args.folder, args.settings, **_given(args, "out", "recipe", "task", "c")
+    )
     size = (
         "{bits} bits in {bytes} B".format_map(manifest["message"])
         if manifest["message"]
@@ -172,6 +176,21 @@ def _write_output(args: Namespace) -> None:
     print(
         f"{args.out}: {', '.join(stage['name'] for stage in manifest['stages'])}; message: {size}"
     )
+    if costs := manifest.get("c"):
+        print(
+            "the C agent matches its test vectors; here a step takes {microseconds} µs, and an "
+            "agent {agent_bytes:,} B".format_map(costs)
+        )
+
+
+def _frontier(args: Namespace) -> None:
+    from commrl.recipes import frontier  # matplotlib is slow to import
+
+    options = _given(args, "out", "device", "recipe", "task", "quiet")
+    points = frontier.frontier(args.folder, args.settings, **options)
+    columns = ["bits_per_step", "return", "settings", "tuned_frames", "folder"]
+    _print_tables([[columns, *([_shown(point[name]) for name in columns] for point in points)]])
+    print(f"wrote {Path(args.out, 'frontier.csv')}")
 
 
 def _sweep(study: str | Path, args: Namespace) -> dict[str, str]:

@@ -17,6 +17,7 @@ COMMANDS = {
     "attack": "set liars on a frozen team and report the damage",
     "render": "draw an episode: who speaks, who listens and who is distrusted",
     "export": "write an agent as ONNX and torch.export models",
+    "frontier": "find a run's best return at each of a range of bit budgets",
     "sweep": "train a study of methods × tasks × seeds × settings",
     "tune": "search for each method's settings in a study, and sweep the winners",
     "report": "turn a study, or any folder of runs, into tables, figures and a page",
@@ -66,7 +67,7 @@ def _is_setting(command: str, flag: str) -> bool:
     if command == "train":
         return flag.startswith("--") and flag not in TRAIN_OPTIONS
     return (
-        command in ("eval", "analyse", "attack", "render", "export")
+        command in ("eval", "analyse", "attack", "render", "export", "frontier")
         and flag.startswith("--")
         and "." in flag
     )
@@ -76,7 +77,21 @@ def _grammar() -> Parser:
     description = "Train teams of agents that learn what to say, when, and whom to believe."
     parser = Parser(prog="commrl", description=description, epilog=EXAMPLES)
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    _, train, resume, evaluate, analyse, attack, render, export, sweep, tune, report, reproduce = (
+    (
+        _,
+        train,
+        resume,
+        evaluate,
+        analyse,
+        attack,
+        render,
+        export,
+        frontier,
+        sweep,
+        tune,
+        report,
+        reproduce,
+    ) = (
         commands.add_parser(name, help=text, description=text, add_help=name != "train")
         for name, text in COMMANDS.items()
     )
@@ -100,7 +115,7 @@ def _grammar() -> Parser:
         "--SECTION.FIELD VALUE changes the env, channel, liars, faults, defence or eval settings:\n"
         "--channel.loss 0.3. `commrl train --help` lists them."
     )
-    for opener in (resume, evaluate, analyse, attack, render, export):
+    for opener in (resume, evaluate, analyse, attack, render, export, frontier):
         opener.add_argument("folder", metavar="DIR", help="a run folder")
         opener.add_argument(
             "--task", metavar="M:F", help="your own task, which the run was made on"
@@ -139,7 +154,10 @@ def _grammar() -> Parser:
     attack.add_argument("--device", metavar="D", default="cpu", help="default: cpu")
     render.add_argument("--out", metavar="FILE.gif", required=True)
     render.add_argument("--seed", metavar="S", help="picks the episode; default: the run's seed")
-    export.add_argument("--out", metavar="DIR2", required=True, help="a new or empty folder")
+    export.add_argument("--c", action="store_true", help="also write a C library, and check it")
+    for writer in (export, frontier):
+        writer.add_argument("--out", metavar="DIR2", required=True, help="a new or empty folder")
+    frontier.add_argument("--device", metavar="D", default="cpu", help="default: cpu")
 
     for reader in (sweep, tune):
         reader.add_argument("study", metavar="STUDY.toml", help="needs methods, tasks and seeds")
@@ -170,10 +188,10 @@ def _grammar() -> Parser:
     option("--correction", choices=("holm", "none"), help="for many comparisons; default: holm")
     option("--width", metavar="INCHES", help="of figures; default: 3.25, a column of two")
 
-    for command in (train, resume, evaluate, analyse, attack, render, export):
+    for command in (train, resume, evaluate, analyse, attack, render, export, frontier):
         command.add_argument(
             "--recipe", metavar="FILE", help="your own parts() or train(), in Python"
         )
-    for command in (train, resume, attack, sweep, tune, reproduce):
+    for command in (train, resume, attack, frontier, sweep, tune, reproduce):
         command.add_argument("--quiet", action="store_true", help="show no progress")
     return parser

@@ -2,8 +2,10 @@
 
 import json
 import runpy
+import shutil
 import subprocess
 import sys
+from importlib.util import find_spec
 
 import numpy as np
 import own_tasks
@@ -22,6 +24,7 @@ from commrl.recipes import api, outputs
 
 pytest.importorskip("onnxscript")
 
+HAS_C = bool(shutil.which("cc") and find_spec("emx_onnx_cgen"))
 CARS = ("traffic-junction/easy", {"env.add_rate": 0.5, "env.slots": 3})
 DEFENDED = {"defence.reliability": True, "defence.alike": True, "defence.rate": 0.2}
 CASES = [(method, *CARS) for method in METHODS]
@@ -35,15 +38,16 @@ CASES += [
         {"channel.codebook": 8, "message.rounds": 2, "model.agent_id": True, "env.agents": 2},
     ),
     ("maic", "beacon", {"channel.bits": 8, "own.prune": 0.5, "env.agents": 3}),
+    ("tarmac", "beacon", {"channel.bytes": 2}),
     ("commnet", "vmas/simple_tag", {"env.horizon": 4, "model.agent_id": False}),
     ("commnet", "own_tasks:Locks", {"model.agent_id": False, "env.horizon": 2}),
     ("commnet", "own_tasks:Spot", {"model.agent_id": False, "env.horizon": 2}),
 ]
 
 
-def exported(folder, method, task, settings):
+def exported(folder, method, task, settings, c=False):
     train_small(method, task, settings, {"frames": 300}, out=folder / "run")
-    return outputs.export(folder / "run", out=folder / "export", task=task)
+    return outputs.export(folder / "run", out=folder / "export", task=task, c=c)
 
 
 class Given:
@@ -84,7 +88,9 @@ def bits_in(said):
 @torch.no_grad()
 def test_exported_agents_act_as_the_team_does_and_send_its_bits(tmp_path, method, task, settings):
     with torch.enable_grad():
-        manifest = exported(tmp_path, method, task, settings)
+        # Writing C also plays the test vectors through it, and fails if they differ.
+        manifest = exported(tmp_path, method, task, settings, c=HAS_C)
+    assert not HAS_C or manifest["c"]["agent_bytes"] > 0
     policy, config = api.load(tmp_path / "run", task=task)
     env, count = envs.make(task, 1, 5, **manifest["task_options"]), manifest["agents"]
     agent_class = runpy.run_path(str(tmp_path / "export" / "agent.py"))["Agent"]
@@ -143,7 +149,7 @@ def test_the_example_the_torch_models_and_a_damaged_packet(tmp_path, root):
 
     agent, observation = runtime.Agent(tmp_path / "export"), np.ones(17)
     payload = agent.send(observation)
-    inputs = [torch.tensor(agent._values[name]) for name in manifest["stages"][0]["inputs"]]
+    inputs = [torch.tensor(agent.tensors[name]) for name in manifest["stages"][0]["inputs"]]
     packet = torch.export.load(tmp_path / "export" / "send.pt2").module()(*inputs)[0]
     assert runtime.pack(packet.numpy(), manifest["message"]) == payload
 
