@@ -63,6 +63,7 @@ def test_the_page_on_runs(root, tmp_path, capsys):
         ("deployment", "export/act.onnx"),
         ("combat", "ambush.gif"),
         ("own-tasks", "example.py"),
+        ("own-methods", "runs/whisper/summary.json"),
     ],
 )
 def test_a_pages_commands_run(root, tmp_path, monkeypatch, page, made):
@@ -127,7 +128,7 @@ def test_the_readmes_commands_run_at_a_small_size(root, tmp_path, monkeypatch):
 def test_every_documented_training_command_is_valid(root):
     commands = re.findall(r"commrl (train [a-z][^`#\n]*)", "".join(pages(root).values()))
     assert len(commands) > 3
-    for command in commands:
+    for command in (command for command in commands if ".py " not in command.split("--")[0]):
         args = parse(shlex.split(command))
         assert resolve(args.method, args.task, args.settings).method == args.method
 

@@ -63,7 +63,7 @@ def _field(tensor: str, stage: int) -> str:
 
 
 def _header(manifest: Mapping[str, Any]) -> str:
-    tensors = {name: {"type": kind, "shape": []} for name, kind in _ALWAYS.items()}
+    tensors: dict[str, Any] = {name: {"type": kind, "shape": []} for name, kind in _ALWAYS.items()}
     for index, stage in enumerate(manifest["stages"]):
         tensors |= {_field(k, index): x for k, x in (stage["inputs"] | stage["outputs"]).items()}
     message, agents = manifest["message"] or {}, manifest["agents"]

@@ -38,7 +38,7 @@ def test_bytes_set_the_width_unless_it_is_given_and_rule_out_other_codings():
     assert (
         build("commnet", "beacon", {"channel.bytes": 2, "message.width": 2})[0].message_width == 2
     )
-    with pytest.raises(InputError, match="replaces channel.bytes"):
+    with pytest.raises(InputError, match=r"replaces channel\.bytes"):
         build("commnet", "beacon", {"channel.bytes": 2, "channel.bits": 4})
 
 
