@@ -35,7 +35,7 @@ if __name__ == "__main__":
     logging.getLogger("torchrl").setLevel(logging.WARNING)
     method, task, *words = sys.argv[1:]
     config = resolve(method, task, ENDLESS, dict(word.split("=") for word in words))
-    recipe = find_recipe(config)
+    recipe = find_recipe(config, method if method.endswith(".py") else None)
     with (
         tempfile.TemporaryDirectory() as out,
         TakingTurns(config, recipe.parts, RunFolder(out), quiet=True) as run,

@@ -31,6 +31,7 @@ class Row(NamedTuple):
 # Episodes are counted so that a collection and a batch hold as many frames as the peer's.
 # Widths give as many weights as its networks have.
 QMIX = "learner=qmix optim.kind=adam optim.lr=0.001 train.envs=80 q.batch=80 q.mixer=48"
+WINDOWS = "train.envs=32 q.batch=32 train.window=64"  # the peer's own shape
 MAPPO = "learner=mappo optim.kind=adam optim.lr=0.002 ppo.epochs=4 ppo.minibatches=4"
 WIDE = "model.width=160 model.embedding=160 model.head=160"
 VMAS = "env.n_agents=3 env.shared_rew=false train.envs=120 optim.kind=adam model.head=64"
@@ -39,6 +40,9 @@ NARROW = ("float32",)  # bfloat16 is the slower at a width of 64
 
 ROWS = {
     "qmix 5m_vs_6m": Row(f"silent combat/5m_vs_6m {QMIX}", "jaxmarl", "qmix 5m_vs_6m", NARROW),
+    "qmix 5m_vs_6m in windows": Row(
+        f"silent combat/5m_vs_6m {QMIX} {WINDOWS}", "jaxmarl", "qmix 5m_vs_6m", NARROW
+    ),
     **{
         f"mappo {name}": Row(
             f"silent combat/{name} {MAPPO} {WIDE} train.envs={envs}", "jaxmarl", f"mappo {name}"
@@ -59,6 +63,7 @@ ROWS = {
             (f"traffic-junction/{level}", f"env.add_rate={rate}"),
         ]
     },
+    "own aggregator": Row(f"{HERE / 'own_mean.py'} combat/5m_vs_6m", "commnet", precisions=NARROW),
     **{
         f"immac {task.split()[0]}": Row(f"immac {task}", "silent", precisions=NARROW)
         for task in [
@@ -97,6 +102,7 @@ def main() -> None:
         if peer := vars(args).get(row.peer, row.peer):
             commands[row.peer] = {
                 "silent": [*ours, "silent", *shared],
+                "commnet": [*ours, "commnet", *shared],
                 "benchmarl": [peer, HERE / "peers/benchmarl_turns.py", row.arguments, args.device],
             }.get(row.peer, [*shlex.split(peer), *row.arguments.split()])
         speeds = race(list(commands.values()), args.seconds, args.turns)

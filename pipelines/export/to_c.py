@@ -17,7 +17,8 @@ from commrl.core.errors import CommrlError, InputError, say_once
 from commrl.core.extras import require
 
 # Sums may be reordered, which lets a layer use vector instructions.
-FLAGS = ("-std=c99", "-O3", "-fassociative-math", "-fno-signed-zeros", "-fno-trapping-math")
+# GCC 12's -O3 made a program that crashed with AVX-512, where its sanitizers found no fault.
+FLAGS = ("-O2", "-ftree-vectorize", "-fassociative-math", "-fno-signed-zeros", "-fno-trapping-math")
 _TYPES = {"float32": "float", "bool": "bool", "int32": "int32_t", "int64": "int64_t"}
 # agent.c names these whether or not a stage has them.
 _ALWAYS = {"index": "int64", "uniform": "float32", "packet": "float32", "packets": "float32"}
@@ -170,5 +171,6 @@ def _checked(folder: Path) -> dict[str, Any]:
         for command in (build, [program]):
             ran = subprocess.run(command, capture_output=True, text=True, check=False)
             if ran.returncode:
-                raise CommrlError(f"the C agent is wrong: {(ran.stdout + ran.stderr)[-2000:]}")
+                said = (ran.stdout + ran.stderr)[-2000:] or f"it ended with {ran.returncode}"
+                raise CommrlError(f"the C agent is wrong: {said}")
     return json.loads(ran.stdout)

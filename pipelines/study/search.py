@@ -10,7 +10,7 @@ from commrl.core.extras import require
 from commrl.core.settings import Settings, as_record, flatten, override, setting
 from commrl.pipelines.config import Config, names
 
-TRUSTED = 4  # trials that finish before any is pruned, and before the sampler stops guessing
+TRUSTED = 3  # trials that finish before any is pruned, and before the sampler stops guessing
 
 
 @dataclass(frozen=True, kw_only=True)

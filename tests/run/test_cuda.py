@@ -2,7 +2,6 @@
 
 import copy
 import json
-import signal
 import subprocess
 import sys
 
@@ -15,14 +14,13 @@ from support import (
     collected,
     flags,
     loss_for,
-    on_update,
     quick_options,
     terms_and_gradients,
     train_small,
 )
 
 from commrl import envs
-from commrl.core import keys
+from commrl.core import errors, keys
 from commrl.pipelines.run import RunFolder
 from commrl.pipelines.stopping import Interrupted
 from commrl.recipes import api, attack, outputs
@@ -50,8 +48,8 @@ RESUMED = [
 ]
 
 
-def train(out, method, task, *settings):
-    return train_small(method, task, {"frames": 400}, *settings, out=out)
+def train(out, method, task, *settings, **options):
+    return train_small(method, task, {"frames": 400}, *settings, out=out, **options)
 
 
 @pytest.mark.parametrize("name", envs.TASKS)
@@ -82,13 +80,12 @@ def test_losses_and_gradients_are_the_same_on_both_devices(method, learner):
 
 
 @pytest.mark.parametrize(("method", "task", "settings"), RESUMED, ids=str)
-def test_a_gpu_run_resumes_exactly(tmp_path, monkeypatch, method, task, settings):
+def test_a_gpu_run_resumes_exactly(tmp_path, method, task, settings):
     if task.startswith("vmas/"):
         pytest.importorskip("vmas")
     train(tmp_path / "whole", method, task, GPU, settings)
-    on_update(monkeypatch, 3, lambda _: signal.raise_signal(signal.SIGINT))
     with pytest.raises(Interrupted):
-        train(tmp_path / "broken", method, task, GPU, settings)
+        train(tmp_path / "broken", method, task, GPU, settings, seconds=0)
     torch.manual_seed(99)
     api.resume(tmp_path / "broken", quiet=True)
     assert_same_run(tmp_path / "whole", tmp_path / "broken")
@@ -142,3 +139,18 @@ def test_a_sweep_gives_what_one_run_does(tmp_path, device):
     )
     assert (first / "metrics.csv").read_text() == (tmp_path / "alone/metrics.csv").read_text()
     assert RunFolder(first).read_config()[0].device.startswith(device)
+
+
+@pytest.mark.parametrize("window", [None, 5])
+@pytest.mark.parametrize(("method", "learner"), PAIRS)
+def test_collections_and_updates_run_as_graphs(tmp_path, caplog, method, learner, window):
+    errors.say_once.cache_clear()
+    train(tmp_path, method, "beacon", GPU, {"learner": learner, "train.window": window})
+    assert "which is slower" not in caplog.text
+
+
+def test_compiled_rules_and_a_compiled_step_run_inside_graphs(tmp_path, caplog):
+    errors.say_once.cache_clear()
+    settings = {"learner": "qmix", "train.window": 8, "train.compile": True}
+    train(tmp_path, "silent", "combat/3m", GPU, settings)
+    assert "which is slower" not in caplog.text

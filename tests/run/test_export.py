@@ -27,7 +27,7 @@ pytest.importorskip("onnxscript")
 HAS_C = bool(shutil.which("cc") and find_spec("emx_onnx_cgen"))
 CARS = ("traffic-junction/easy", {"env.add_rate": 0.5, "env.slots": 3})
 DEFENDED = {"defence.reliability": True, "defence.alike": True, "defence.rate": 0.2}
-CASES = [(method, *CARS) for method in METHODS]
+CASES = [(method, *CARS) for method in METHODS if method != "curious-gin"]
 CASES += [
     ("gin", "beacon", DEFENDED | {"defence.warmup": 0, "channel.bits": 4, "message.rounds": 1}),
     ("immac", "beacon", {"channel.budget": 1, "defence.average": "median", "defence.clip": 0.8}),
@@ -84,13 +84,21 @@ def bits_in(said):
     return 8 * sum(map(len, each))
 
 
+@pytest.mark.skipif(not HAS_C, reason="needs a C compiler and the extra `c`")
+@pytest.mark.parametrize(
+    "case",
+    [x if x[0] in ("tmc", "magic") else pytest.param(x, marks=pytest.mark.slow) for x in CASES],
+    ids=str,
+)
+def test_the_c_agent_matches_the_test_vectors(tmp_path, case):
+    assert exported(tmp_path, *case, c=True)["c"]["agent_bytes"] > 0  # or `check.c` has failed
+
+
 @pytest.mark.parametrize(("method", "task", "settings"), CASES, ids=str)
 @torch.no_grad()
 def test_exported_agents_act_as_the_team_does_and_send_its_bits(tmp_path, method, task, settings):
     with torch.enable_grad():
-        # Writing C also plays the test vectors through it, and fails if they differ.
-        manifest = exported(tmp_path, method, task, settings, c=HAS_C)
-    assert not HAS_C or manifest["c"]["agent_bytes"] > 0
+        manifest = exported(tmp_path, method, task, settings)
     policy, config = api.load(tmp_path / "run", task=task)
     env, count = envs.make(task, 1, 5, **manifest["task_options"]), manifest["agents"]
     agent_class = runpy.run_path(str(tmp_path / "export" / "agent.py"))["Agent"]

@@ -94,7 +94,7 @@ def test_one_export_serves_any_fleet_up_to_its_size_and_names_whom_it_distrusts(
     chance = np.random.default_rng(0)
     for _ in range(100):
         said = {i: x.send(np.eye(17)[chance.integers(12)], alive) for i, x in enumerate(agents)}
-        said[2] = chance.uniform(-9, 9, 12).astype("<f4").tobytes()
+        said[2] = np.full(12, 0.5, "<f4").tobytes()
         actions = [agent.act(said) for agent in agents]
     assert 2 in agents[0].distrusted and 3 not in agents[0].distrusted and len(actions) == 3
 

@@ -96,3 +96,19 @@ def test_an_export_runs_with_its_own_runtime_and_with_todays(stored, root, own):
     agent.act({1: payload})
     assert payload.hex() == expected["payload"]
     assert agent.probabilities.tolist() == pytest.approx(expected["probabilities"], abs=1e-5)
+
+
+@pytest.mark.parametrize("own", [True, False])
+def test_an_export_of_format_2_plays_its_test_vectors(root, own):
+    pytest.importorskip("onnxruntime")
+    folder = root / "tests" / "run" / "format-2-export"
+    runtime = folder / "agent.py" if own else root / "pipelines/export/runtime.py"
+    vectors = json.loads((folder / "vectors.json").read_text())
+    agent = runpy.run_path(str(runtime))["Agent"](folder, vectors["index"], seed=0)
+    for step in vectors["steps"]:
+        if step["born"]:
+            agent.reset()
+        (exchange,), said = step["rounds"], agent.send(step["observation"], step["alive"])
+        assert {str(to): payload.hex() for to, payload in said.items()} == exchange["outbox"]
+        agent.act({int(sender): bytes.fromhex(x) for sender, x in exchange["inbox"].items()})
+        assert agent.probabilities.tolist() == pytest.approx(step["probabilities"], abs=1e-5)

@@ -27,15 +27,16 @@ void commrl_init(commrl_agent *agent, int index, uint32_t seed);
 void commrl_reset(commrl_agent *agent);
 
 /* `alive` covers the whole team. With NULL, all live, all that this agent has is legal, and it
- * draws its own `uniform` numbers. An outbox has one payload or, if messages are addressed, one
- * for each agent. False, with nothing changed, if the observation is not finite. */
+ * draws its own `uniform` numbers. An outbox has COMMRL_OUTBOX payloads: one or, if messages are
+ * addressed, one for each agent.
+ * False, with nothing changed, if the observation is not finite. */
 bool commrl_send(commrl_agent *agent, const float *observation, const bool *alive,
                  const bool *action_mask, const float *uniform,
-                 commrl_payload outbox[COMMRL_OUTBOX]);
+                 commrl_payload *outbox);
 
 /* An inbox has a place for each sender. False, with nothing changed, if called out of turn. */
-bool commrl_reply(commrl_agent *agent, const commrl_payload inbox[COMMRL_AGENTS], bool denied,
-                  commrl_payload outbox[COMMRL_OUTBOX]);
-bool commrl_act(commrl_agent *agent, const commrl_payload inbox[COMMRL_AGENTS], bool denied);
+bool commrl_reply(commrl_agent *agent, const commrl_payload *inbox, bool denied,
+                  commrl_payload *outbox);
+bool commrl_act(commrl_agent *agent, const commrl_payload *inbox, bool denied);
 
 #endif
