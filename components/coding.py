@@ -82,7 +82,7 @@ class Quantiser(Coder):
     def fit(self, packets: Tensor) -> None:
         if self.fixed:
             return
-        ordered = packets[:: len(packets) // _RANGE_SAMPLES + 1].sort(0).values
+        ordered = _sample(packets, _RANGE_SAMPLES).sort(0).values
         cuts, errors = [int(tail * len(ordered)) for tail in _TAILS], []
         for cut in cuts:
             self.low[:], self.high[:] = ordered[cut], ordered[-1 - cut]
@@ -120,7 +120,7 @@ class TransformCode(Coder):
         return self.centre + self.rounding.decode(numbers) @ self.basis.T
 
     def fit(self, packets: Tensor) -> None:
-        packets = packets[:: len(packets) // _CODEBOOK_SAMPLES + 1]
+        packets = _sample(packets, _CODEBOOK_SAMPLES)
         self.centre[:] = packets.mean(0)
         centred = packets - self.centre
         # A subspace iteration from the last basis costs little even for thousands of values.
@@ -165,7 +165,7 @@ class Codebook(Coder):
         return self.words[numbers.long().squeeze(-1)]
 
     def fit(self, packets: Tensor) -> None:
-        packets = packets[:: len(packets) // _CODEBOOK_SAMPLES + 1]
+        packets = _sample(packets, _CODEBOOK_SAMPLES)
         for _ in range(2 if self.words.any() else _FIRST_ITERATIONS):
             nearest = self.encode(packets).squeeze(-1)
             count = nearest.bincount(minlength=len(self.words)).unsqueeze(-1)
@@ -183,3 +183,11 @@ class Codebook(Coder):
         )
         if count := min(len(unused), int(error.count_nonzero())):
             self.words[unused[:count]] = packets[order[error.multinomial(count)]]
+
+
+def _sample(packets: Tensor, most: int) -> Tensor:
+    """Spread by the golden ratio. A fixed stride would keep meeting the same few senders."""
+    if len(packets) <= most:
+        return packets
+    shares = torch.arange(most, dtype=torch.double, device=packets.device) * (5**0.5 - 1) / 2 % 1
+    return packets[(shares * len(packets)).long()]

@@ -1,6 +1,6 @@
 """TMC: messages change slowly, are sent only when they have, and are kept by their receivers.
 
-Zhang, Zhang and Lin, "Succinct and robust multi-agent communication with temporal message control",
+Zhang et al., "Succinct and robust multi-agent communication with temporal message control",
 NeurIPS 2020.
 """
 

@@ -49,7 +49,7 @@ def test_the_walk_through_swaps_in_a_gate_that_learns(root, tmp_path, capsys):
 
 def test_the_page_on_runs(root, tmp_path, capsys):
     follow(root / "docs" / "runs.md", tmp_path)
-    scores = json.loads(capsys.readouterr().out.splitlines()[-1])
+    (scores,) = map(json.loads, re.findall(r"^{.*", capsys.readouterr().out, re.M))
     assert scores["send_rate"] == pytest.approx(0.1, abs=0.04)
 
 

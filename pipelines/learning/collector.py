@@ -107,12 +107,9 @@ class EpisodeCollector(Collector):
         batch = player.rows(self._steps, tallied=windows, asks=asks)
         for slot, key in graph.carried.items() if windows else ():
             if key not in graph.lasting:
-                first = at.state.get(
-                    key, at.earned.new_zeros(*at.earned.shape[:2], graph.widths[slot])
-                )
-                batch[keys.at_start(key)] = first.clone()[:, None].expand(
-                    -1, self._steps + 1, -1, -1
-                )
+                empty = at.earned.new_zeros(*at.earned.shape[:2], graph.widths[slot])
+                first = at.state.get(key, empty).clone()[:, None]
+                batch[keys.at_start(key)] = first.expand(-1, self._steps + 1, -1, -1)
         return batch, player.at
 
     def _adopted(self, batch: dict[Any, Any], at: Position) -> TensorDictBase:
@@ -149,8 +146,9 @@ class Running:
 
     def position(self, lasting: Lasting) -> Position:
         """At first, and whenever the journal is full, all episodes count as ended."""
-        if self._at is not None and not (self._journal and self._journal.full):
-            return self._at
+        at, journal = self._at, self._journal
+        if at is not None and not (journal and journal.is_full(int(at.length.max()))):
+            return at
         at = Position.first(
             self._env, {k: x.to(self._env.device) for k, x in lasting.state.items()}
         )

@@ -13,6 +13,7 @@ from commrl.core import choices, keys
 from commrl.core.errors import InputError
 from commrl.core.keys import Key
 from commrl.pipelines.config.sections import Train
+from commrl.pipelines.policy.graph import name_of
 from commrl.pipelines.policy.packing import Packing, Unrolled
 from commrl.pipelines.policy.policy import Policy, acting_mask
 from commrl.pipelines.speed.on_steps import OnSteps
@@ -53,7 +54,7 @@ class EpisodeLoss(LossModule):
         for part in self.policy.graph.losses:
             for name, figure in self._figures(part, outputs).items():
                 if terms.setdefault(name, figure) is not figure:
-                    raise InputError(f"{type(part).__name__} gives {name}, whose name is taken")
+                    raise InputError(f"{name_of(part)} gives {name}, whose name is taken")
         return TensorDict(terms)
 
     def terms(self, episodes: TensorDictBase, outputs: Unrolled) -> dict[str, Tensor]:
@@ -73,7 +74,7 @@ class EpisodeLoss(LossModule):
         )
 
     def _figures(self, part: Loss, outputs: Unrolled) -> dict[str, Tensor]:
-        episodes, name = outputs.packing.episodes, type(part).__name__
+        episodes, name = outputs.packing.episodes, name_of(part)
         inputs = [self._read(key, outputs) for key in part.reads]
         for key in (key for key, value in zip(part.reads, inputs, strict=True) if value is None):
             raise InputError(f"{name} reads {keys.name(key)}, which neither policy nor task writes")

@@ -14,16 +14,17 @@ class Journal:
     """Notes each step and reset since all of the env's episodes last began together."""
 
     def __init__(self, env: TaskEnv) -> None:
-        self._env, self._limit = env, EPISODES * env.task.steps_kept()
+        self._env = env
         self._calls: list[tuple[Tensor | None, Tensor | None]] = []  # an action or none, and a mask
         self._generator: Tensor | None = None
         self._committed: dict[str, Any] = {"calls": [], "generator": None}
         env.task.hold()
         env.on_call = self._note
 
-    @property
-    def full(self) -> bool:
-        return sum(action is not None for action, _ in self._calls) >= self._limit
+    def is_full(self, longest: int) -> bool:
+        """`longest` is the most steps that a running episode has had, which may beat the usual."""
+        steps = sum(action is not None for action, _ in self._calls)
+        return steps >= EPISODES * max(self._env.task.steps_kept(), longest)
 
     def _note(self, action: Tensor | None, mask: Tensor | None) -> None:
         if action is None and (mask is None or mask.all()):

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from tensordict.nn import TensorDictModuleBase as Module
 from torch import Tensor, nn
 
@@ -74,6 +75,27 @@ class AdaptingByTeam(ByTeam):
                 part.adapt(*(value[living] for value in seen))
 
 
+class LossByTeam(Loss):
+    """Each team's copy takes the others' agents for dead and unpaid."""
+
+    HIDDEN = (keys.ALIVE, keys.ACTING, keys.after(keys.REWARD))
+
+    def __init__(self, copies: Sequence[Loss]) -> None:
+        super().__init__([keys.TEAM, *copies[0].reads])
+        self.copies: Any = TeamCopies(copies)
+
+    def compute(self, *inputs: Any, **unused: Any) -> dict[str, Tensor]:
+        (team, *given), each = inputs, []
+        for number, loss in enumerate(self.copies):
+            own, pairs = (team == number).unsqueeze(-1), zip(loss.reads, given, strict=True)
+            each.append(loss.compute(*(x * own if key in self.HIDDEN else x for key, x in pairs)))
+        figures = {name: [one[name] for one in each] for name in each[0]}
+        return {
+            name: merged(team, values) if values[0].ndim else torch.stack(values).mean()
+            for name, values in figures.items()
+        }
+
+
 def by_team(modules: Sequence[Module], teams: int, apart: bool) -> list[Module]:
     """A policy's modules for `teams` teams. All start with the same weights."""
     done: dict[Module, Module] = {}  # a module that serves several rounds stays one module
@@ -89,7 +111,7 @@ def by_team(modules: Sequence[Module], teams: int, apart: bool) -> list[Module]:
                 Chain(dict(zip(first.module, inner, strict=True))) if named else Chain(*inner)
             )
         elif isinstance(first, Loss):
-            return first
+            done[first] = LossByTeam(copies)
         elif first.state_dict() or (apart and keys.ALIVE in first.in_keys):
             done[first] = (AdaptingByTeam if hasattr(first, "adapt") else ByTeam)(copies, apart)
         return done.get(first, first)

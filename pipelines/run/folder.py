@@ -18,6 +18,7 @@ from commrl.pipelines.files import Folder, as_json, replacing, versions, write_j
 from commrl.pipelines.run import archive
 
 FORMAT = 2
+_LISTS = ("return_interval", "agent_returns")
 
 
 class RunFolder(Folder):
@@ -121,7 +122,7 @@ def as_numbers(row: Mapping[str, Any]) -> dict[str, Any]:
     """A row for a table or a logger: the interval has two columns, and a missing figure is None."""
     low, high = row.get("return_interval") or (None, None)
     numbers = {k: int(v) if isinstance(v, bool) else v for k, v in row.items()}
-    numbers.pop("return_interval", None)
+    numbers = {name: x for name, x in numbers.items() if name not in _LISTS}
     return numbers | {"return_low": low, "return_high": high}
 
 

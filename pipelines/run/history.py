@@ -50,7 +50,6 @@ class History:
 
     def add_row(self, scores: dict[str, Any], episodes: int) -> dict[str, Any]:
         training = {f"train/{name}": mean for name, mean in self.training.means().items()}
-        scores = {name: x for name, x in scores.items() if name != "agent_returns"}
         self.rows.append({"frames": self.frames, "episodes": episodes} | scores | training)
         self.training = Tally()
         return self.rows[-1]

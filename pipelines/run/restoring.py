@@ -145,7 +145,7 @@ def fitted_weights(
 def calibrate(policy: Policy, config: Config, env: TaskEnv, modules: Collection[nn.Module]) -> None:
     """Set the ranges of modules that were added to a trained policy, and nothing else."""
     # What they are fitted to depends in turn on what they do, so it takes a few passes.
-    for index in range(CALIBRATION_PASSES if policy.adaptive(modules) else 0):
+    for index in range(CALIBRATION_PASSES):
         stream = (config.seed, seeding.CALIBRATION, index)
         episodes = play_apart(policy, config, env, CALIBRATION_EPISODES, stream, Lasting())
         with seeding.borrowed_generators():

@@ -158,8 +158,10 @@ class FusedActing:
     def __init__(
         self, graph: Graph, held: list[Key], facts: Facts, unsteady: Collection[nn.Module]
     ) -> None:
-        # A head that masks runs for the dead too, so that their actions are legal.
-        graph = facts.graph(graph, [n for n in graph.nodes if keys.ACTION_MASK in n.reads])
+        # From the head that masks, all runs for the dead too, so that their actions are legal.
+        masking = [node for node in graph.nodes if keys.ACTION_MASK in node.reads]
+        masked = [slot for node in masking for slot in node.writes]
+        graph = facts.graph(graph, [*masking, *_following(graph.nodes, masked)])
         nodes = graph.sources([*held, *graph.carried.values()], replay=False, across_steps=False)
         # What cannot be compiled runs first if it needs no state, and else last.
         plain = [node for node in nodes if node.module in unsteady] + _looking(nodes, facts)

@@ -351,9 +351,13 @@ def test_compiled_rules_agree_with_eager_ones_and_a_run_resumes_exactly(tmp_path
     assert_same_run(tmp_path / "whole", tmp_path / "cut")
 
 
-def test_without_a_compiler_the_same_rules_run_and_say_so_once(tmp_path, monkeypatch, caplog):
+def test_without_a_compiler_the_same_rules_run_and_say_so_once(
+    request, tmp_path, monkeypatch, caplog
+):
     monkeypatch.setattr(compiling, "user_cache_path", lambda name: tmp_path)
-    monkeypatch.setattr(torch._inductor.config.cpp, "cxx", (None, "no-such-compiler"))
+    # monkeypatch would put this setting back by deleting it.
+    (patch := torch._inductor.config.patch({"cpp.cxx": (None, "no-such-compiler")})).__enter__()
+    request.addfinalizer(lambda: patch.__exit__(None, None, None))
     with caplog.at_level(logging.WARNING):
         steps = []
         for wanted in (True, False):

@@ -52,8 +52,10 @@ def check_step(env, now, row, rules, factory):
 
 @pytest.mark.filterwarnings("ignore:PettingZoo in TorchRL")
 @pytest.mark.parametrize(("factory", "kind", "options"), ADAPTERS)
-def test_returns_lengths_masks_and_ends_are_the_raw_environments(factory, kind, options):
-    for design in range(2 if options.get("workers") else 6 if factory == "serial" else 12):
+@pytest.mark.parametrize("whole", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_returns_lengths_masks_and_ends_are_the_raw_environments(factory, kind, options, whole):
+    slower = {"serial": 6, "wrapped": 3}  # TorchRL's own steps take most of these cases' time
+    for design in range(12 if whole else 2 if options.get("workers") else slower.get(factory, 12)):
         env = envs.make(f"generated:{factory}", COPIES, design, design=design, **kind, **options)
         games = [Rules(design, **kind) for _ in range(COPIES)]
         assert env.teams == [0] * games[0].count

@@ -244,10 +244,9 @@ def test_a_fault_is_named_and_leaves_the_checkpoint_and_no_worker(fault, workers
     assert set(psutil.Process().children()) <= before
 
 
-def test_an_episode_that_never_ends_needs_a_horizon():
+def test_an_episode_that_never_ends_gets_a_stated_horizon_or_the_given_one():
     settings = {"env.fault": "endless"}, {"train.envs": 1, "frames": 5, "eval.episodes": 4}
-    with pytest.raises(TaskError, match=r"not ended after 10,000 steps.*set --env.horizon"):
-        train("silent", "Broken", *settings)
+    assert envs.make("own_tasks:Broken", fault="endless").horizon == 1000
     assert train("commnet", "Broken", *settings, {"env.horizon": 5})["length"] == 5
 
 

@@ -131,7 +131,8 @@ def test_scoring_in_windows_gives_the_whole_episodes_figures(monkeypatch):
     whole = evaluation.evaluate(policy, config, 40, 1, env=env)
     monkeypatch.setattr(evaluation, "WINDOW", 3)
     pieces = evaluation.evaluate(policy, config, 40, 1, env=env)
-    assert pieces.pop("return_interval") == pytest.approx(whole.pop("return_interval"), 1e-5)
+    for name in ("return_interval", "agent_returns"):
+        assert pieces.pop(name) == pytest.approx(whole.pop(name), 1e-5)
     assert pieces == pytest.approx(whole, 1e-5)
     assert play(env, policy, False).shape[1] > 4
 

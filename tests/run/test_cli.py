@@ -94,7 +94,7 @@ def test_train_eval_resume(tmp_path, capsys):
     assert all(text in progress for text in ("100%", "/s", "left", "seed 5", out))
     assert main(["eval", out, "--json", "--episodes", "50"]) == 0
     scores = json.loads(capsys.readouterr().out)
-    assert {*HEADLINE, "episodes", "return_interval", "greedy"} == scores.keys()
+    assert {*HEADLINE, "episodes", "return_interval", "agent_returns", "greedy"} == scores.keys()
     assert scores["episodes"] == 50
     assert scores["send_rate"] == pytest.approx(0.3, abs=0.1)
     assert main(["resume", out, "--frames", "480", "--quiet"]) == 0

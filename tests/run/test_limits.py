@@ -14,6 +14,7 @@ from commrl.recipes.cli.main import main
 ROOM, CPU_SECONDS = 1_500_000_000, 20
 STUDY = 'methods = ["silent"]\ntasks = ["beacon"]\n'
 ONE = "train immac beacon --train.envs 1 --q.batch 1 --q.buffer 1"
+WHOLE = f"{ONE} --train.window none"
 HUNT = "train gin predator-prey/easy"
 FILES = {
     "billion.toml": STUDY + "seeds = 1_000_000_000",
@@ -47,7 +48,7 @@ def capped(words, errors):
         (f"{HUNT} --env.size 100 --env.vision 5 --model.embedding 256", "weights"),
         ("train tarmac beacon --env.agents 1024 --model.width 4 --learner reinforce", "train.envs"),
         ("train commnet beacon --env.agents 64 --channel.delay 256 --message.width 999", "envs"),
-        (f"{ONE} --env.agents 256 --env.horizon 1000 --env.doors 256", "train.envs"),
+        (f"{WHOLE} --env.agents 256 --env.horizon 1000 --env.doors 256", "train.envs"),
         ("train immac beacon --config huge.toml", "too large"),
         ("train immac beacon --config /dev/zero", "too large"),
         ("train immac beacon --config deep.toml", "deep.toml"),

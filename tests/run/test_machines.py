@@ -114,10 +114,13 @@ def test_a_damaged_file_in_the_compile_cache_is_built_again(tmp_path, monkeypatc
         with compiling.zipfile.ZipFile(path, "w") as package:
             package.writestr("model", "code" * 50)
 
+    cpu = torch.device("cpu")
     monkeypatch.setattr(torch._C._aoti, "AOTIModelPackageLoader", lambda *arguments: object())
-    assert compiling._load(path, build) and compiling._load(path, build) and len(builds) == 1
+    assert (
+        compiling._load(path, cpu, build) and compiling._load(path, cpu, build) and len(builds) == 1
+    )
     path.write_bytes(damage(path.read_bytes()))
-    assert compiling._load(path, build) and len(builds) == 2
+    assert compiling._load(path, cpu, build) and len(builds) == 2
 
 
 @pytest.mark.parametrize("name", ["metrics.csv", "curves.png", "summary.json"])

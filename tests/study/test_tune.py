@@ -14,7 +14,7 @@ from commrl.recipes.cli.main import main
 
 pytest.importorskip("optuna")
 
-# Its score is decided by one setting: the share of steps on which it takes the best action.
+# Its score is decided by one setting: the share of steps on which it does nothing.
 DIAL = """
 import torch
 from commrl.components import Chain, Part
@@ -35,7 +35,7 @@ class Idle(Part):
         self.idle = idle
 
     def compute(self, action):
-        return (torch.rand(action.shape) > self.idle).long()
+        return 4 * (torch.rand(action.shape) < self.idle)  # the others scan, at a cost
 
 def parts(config, env):
     own = silent.parts(config, env)
