@@ -34,6 +34,7 @@ GIN_PAPER = {
     "traffic-junction/hard": (-819.97, -463.91, -216.31, -195.29, -132.60),
 }
 IMMAC_GATE = {1: 70.7, 0.565: 76.5, 0.448: 77.8, 0: 58.2}  # the paper's wins by send rate
+STRESS = ("channel.loss=0.5", "channel.loss=1", "own.prune=0.8")
 
 Table = list[list[str]]
 
@@ -47,6 +48,9 @@ def collect(study: str, folder: Path) -> None:
                 paid = [curve for name, curve in run.curves.items() if "synchrony/" in name]
                 last_scores = {name: run.scores[name] for name in SCORES}
                 last = {"synchrony": paid[-1][-1] if paid else ""}
+                if study == "methods":
+                    last["bits_per_step"] = run.scores["bits_per_step"]
+                    last |= {x: run.stress.get(x, {}).get("return", "") for x in ("none", *STRESS)}
                 runs.append(named | {"frames": run.settings["frames"]} | last_scores | last)
                 if paid:
                     open_gates = run.curves.get("honest_send_rate", run.curves["true_reports"])
@@ -200,6 +204,30 @@ def presets() -> Table:
     return table
 
 
+def all_methods() -> Table:
+    tasks, names = (distinct(read("methods"), column) for column in ("task", "method"))
+    table = [["", *(f"`{task}`" for task in tasks)]]
+    for method in names:
+        cells = []
+        for task in tasks:
+            value, low, high = mean_interval(seeds("methods", task, method, "return"))
+            bits = seeds("methods", task, method, "bits_per_step").mean()
+            cells.append(f"{value:.2f} ± {(high - low) / 2:.2f}; {bits:,.0f}")
+        table.append([f"`{method}`", *cells])
+    return table
+
+
+def stressed() -> Table:
+    table = [["", "Task", "As trained", "Half lost", "All lost", "80% pruned"]]
+    for method in ("ndq", "maic", "masia", "tmc", "magic", "dial"):
+        for task in ("beacon", "sensor", "hallway")[: 3 if method in ("ndq", "maic") else 1]:
+            rows = [x for x in read("methods") if (x["task"], x["method"]) == (task, method)]
+            columns = ([float(x[name]) for x in rows if x[name]] for name in ("none", *STRESS))
+            cells = [f"{np.mean(values):.2f}" if values else "" for values in columns]
+            table.append([f"`{method}`", f"`{task}`", *cells])
+    return table
+
+
 def page() -> str:
     """docs/results.md, with the table under each `<!-- NAME -->` made anew."""
     both = [("immac-tarmac", "tarmac"), ("immac-tarmac", "immac")]
@@ -210,7 +238,10 @@ def page() -> str:
         "gin_ablation": ablation("gin", "ic3net", "gin"),
         "gin": scores("gin"),
         "gin_claims": differences("gin", list(zip(GIN_METHODS[1:], GIN_METHODS, strict=False))),
-    } | {make.__name__: make() for make in (gate, gate_claims, adversary, presets)}
+    } | {
+        make.__name__: make()
+        for make in (gate, gate_claims, adversary, presets, all_methods, stressed)
+    }
 
     def filled(marker: re.Match) -> str:
         heading, *rows = tables[marker[1]]
