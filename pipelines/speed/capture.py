@@ -55,15 +55,17 @@ class Captured:
         generators = [_default_generator(device), *self._generators]
         first = [generator.get_state() for generator in generators]
         with _apart(device) as waits, watching() as watch:
-            results = call()
-        results, changed = tree_map(torch.clone, results), [x for x, _ in watch.before]
-        right = [*tree_leaves(results), *(x.clone() for x in changed)]
-        last = [generator.get_state() for generator in generators]
+            call()
 
         def rewind() -> None:
             watch.undo()
             list(map(Generator.set_state, generators, first))
 
+        # Watching changes the rounding of some operations, so the right result takes one more call.
+        rewind()
+        results, changed = tree_map(torch.clone, call()), [x for x, _ in watch.before]
+        right = [*tree_leaves(results), *(x.clone() for x in changed)]
+        last = [generator.get_state() for generator in generators]
         self._recordings += 1
         fault = "reads a tensor's values in Python" if watch.reads or waits else ""
         if self._recordings > MOST_GRAPHS:
@@ -76,7 +78,7 @@ class Captured:
                 replayed = tree_map(torch.clone, replay())
                 if all(map(_agree, [*tree_leaves(replayed), *changed], right)):
                     self._graphs[shapes] = places, replay
-                    return replayed  # watching changes the rounding of some operations
+                    return replayed
                 fault = "gave another result as a graph"
             except RuntimeError as error:
                 fault = f"could not be recorded ({str(error).strip().splitlines()[0]})"
