@@ -1,5 +1,14 @@
 """IMMAC: novelty decides who speaks and who is heard.
 
+At each step, agent i
+1. updates its memory h_i, which is also its message;
+2. takes as its importance v_i the error of predicting a frozen random network (`RNDScorer`);
+3. sends h_i and v_i if v_i ≥ δ (`RateGate`, or the paper's `ThresholdGate`);
+4. hears c = Σ softmax(v)_j h_j over those who sent (`ImportanceAttention`);
+5. acts on h_i and c.
+
+`build` makes those parts, or any others that `gate.kind` and `receiver.kind` ask for.
+
 python recipes/immac.py [TASK] [--gate.rate 0.1 ...]
 """
 
@@ -32,11 +41,8 @@ def parts(config: Config, env: TaskEnv) -> Parts:
     return build.team(
         config,
         env,
-        # RNDScorer: importance is the error of predicting a frozen random network.
         scorer=build.scorer(config, env),
-        # RateGate or ThresholdGate: send when importance is high.
         gate=build.gate(config, env),
-        # ImportanceAttention: listen to the important.
         receiver=build.receiver(config, env),
     )
 
