@@ -1,7 +1,7 @@
 """A module as two compiled functions: its forward pass, and its gradients.
 
-The backward pass is given the forward pass's matrix products, and computes the rest again. That is
-cheaper than storing it all, and leaves few trips through memory.
+The backward pass is given the forward pass's matrix products, or their sums, and computes the rest
+again. That is cheaper than storing it all, and leaves few trips through memory.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from commrl.core.compiling import Axes, Function, compiled
 from commrl.core.devices import same_draws
 from commrl.core.errors import say_once
+from commrl.core.internals import tree_leaves
 
 WIDE = 32  # narrower layers, such as heads, gain nothing from bfloat16
 # The varying sizes while tracing. They are primes, so as not to be taken for a width.
@@ -23,26 +24,51 @@ _TRACED = {"steps": 211, "rows": 419}
 
 
 class _Products(TorchFunctionMode):
-    """Makes wide layers multiply in `dtype`, and passes each product through `keep`."""
+    """Makes wide layers multiply in `dtype`, and passes the `needed` results through `keep`.
 
-    def __init__(self, dtype: torch.dtype, keep: Callable[[Tensor], Tensor]) -> None:
+    Products, and sums that hold them, are numbered as they are made. One is needed unless it is
+    only added to others. A first pass, with no `keep`, finds that out.
+    """
+
+    def __init__(
+        self, dtype: torch.dtype, needed: set[int], keep: Callable[[Tensor], Tensor] | None = None
+    ) -> None:
         super().__init__()
-        self._dtype, self._keep = dtype, keep
+        self._dtype, self._needed, self._keep = dtype, needed, keep
+        self._numbered: dict[int, tuple[int, Tensor]] = {}  # by id, which holding it keeps valid
+        self._count = 0
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        given = (self._numbered.get(id(x)) for x in tree_leaves((args, kwargs)))
+        numbers = [found[0] for found in given if found]
+        if self._keep is None and name not in ("add", "expand", "__get__"):
+            self._needed.update(numbers)
         if func is functional.linear:
-            return self._linear(*args, **(kwargs or {}))
-        result = func(*args, **(kwargs or {}))
-        return self._keep(result) if func is torch.einsum else result
+            return self._linear(*args, **kwargs)
+        result = func(*args, **kwargs)
+        if name == "expand" and numbers:
+            self._numbered[id(result)] = numbers[0], result
+        elif name == "einsum" or (name == "add" and numbers):
+            wide = result.ndim and result.shape[-1] >= WIDE
+            return self._noted(result, self._dtype if wide else result.dtype)
+        return result
 
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if len(weight) == 1:  # it then fuses with its neighbours
             product = (input * weight[0]).sum(-1, keepdim=True)
-        else:
-            dtype = self._dtype if min(weight.shape) >= WIDE else input.dtype
-            product = functional.linear(input.to(dtype).contiguous(), weight.to(dtype))
-            product = self._keep(product).to(input.dtype)
-        return product if bias is None else product + bias
+            return product if bias is None else product + bias
+        dtype = self._dtype if min(weight.shape) >= WIDE else input.dtype
+        product = functional.linear(input.to(dtype).contiguous(), weight.to(dtype))
+        return self._noted(product.to(input.dtype), dtype, bias)
+
+    def _noted(self, value: Tensor, stored: torch.dtype, bias: Tensor | None = None) -> Tensor:
+        self._count += 1
+        if self._keep and self._count in self._needed:
+            value = self._keep(value.to(stored)).to(value.dtype)
+        value = value if bias is None else value + bias
+        self._numbered[id(value)] = self._count, value
+        return value
 
 
 class Fused:
@@ -57,11 +83,18 @@ class Fused:
         self._names, self.weights = list(named), list(named.values())
         self._inputs, self._axes = len(axes), [*axes, *[None] * len(named)]
         self._kernels: dict[Any, Function] = {}
+        self._needed: set[int] = set()
 
     def forward(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         """The module's outputs, and then what it kept."""
         tensors = (*inputs, *self.weights)
         if None not in self._kernels:
+            with (
+                torch.no_grad(),
+                same_draws(tensors[0].device),
+                _Products(self._dtype, self._needed),
+            ):
+                self._call(tensors)
             self._kernels[None] = _kernel(
                 "forward", self._forward, *self._examples(inputs), tensors
             )
@@ -93,7 +126,7 @@ class Fused:
             known.append(x)
             return x.clone()  # which the module may then write into
 
-        with torch.no_grad(), _Products(self._dtype, keep):
+        with torch.no_grad(), _Products(self._dtype, self._needed, keep):
             outputs = self._call(tensors)
         return [x.contiguous() for x in (*outputs, *known)]
 
@@ -104,7 +137,9 @@ class Fused:
             given = [x.detach().requires_grad_(i in wanted) for i, x in enumerate(tensors[:count])]
             known = iter(tensors[count:-outputs])
             with torch.enable_grad():
-                with _Products(self._dtype, lambda x: _Recalled.apply(x, next(known))):
+                with _Products(
+                    self._dtype, self._needed, lambda x: _Recalled.apply(x, next(known))
+                ):
                     results = self._call(given)
                 pairs = zip(results, tensors[-outputs:], strict=True)
                 roots, grads = zip(*(pair for pair in pairs if pair[0].requires_grad), strict=True)
