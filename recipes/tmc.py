@@ -24,7 +24,8 @@ SMOOTHING = (1.5, 1.0, 0.5)  # for the messages of one, two and three steps ago
 @dataclass(frozen=True, kw_only=True)
 class Own(Settings):
     smoothness: float = setting(0.003, "weight of the loss on a message's change", 0, 100)
-    confidence: float = setting(0.01, "weight of the loss on close best actions", 0, 100)
+    # Off by default: where rewards are rare, it locks in an action before any has been paid.
+    confidence: float = setting(0.0, "weight of the loss on close best actions", 0, 100)
     threshold: float = setting(0.05, "squared change above which it is sent", 0, late=True)
     patience: int = setting(6, "silent steps after which it is sent anyway", 0, 10_000, late=True)
     keep: int = setting(12, "steps for which a receiver keeps it", 0, 10_000, late=True)
