@@ -27,7 +27,8 @@ def mean_inbox(received: Tensor, delivered: Tensor, include_own: bool) -> Tensor
 def delivered_softmax(score: Tensor, delivered: Tensor) -> Tensor:
     """A softmax over the senders that were delivered; score and delivered are [*B, R, N].
 
-    The others get 1 / N. It multiplies zeros, and gives a closed straight-through gate a gradient.
+    A sender that was not delivered gets the weight 1 / N rather than 0. Its message is all zeros,
+    so the inbox is the same, but a closed straight-through gate then still receives a gradient.
     """
     weights = score.masked_fill(~delivered, torch.finfo(score.dtype).min).softmax(-1)
     return weights.where(delivered, 1 / delivered.shape[-1])
@@ -104,7 +105,7 @@ class KeepLast(Part):
         self.most = most
 
     def compute(self, received: Tensor, delivered: Tensor, kept: Tensor) -> tuple[Tensor, ...]:
-        # The last value counts the exchanges for which a message has been known, so 0 means none.
+        # Each kept message ends with its age plus one, so the zeroed state means "no message".
         kept = kept.unflatten(-1, (delivered.shape[-1], -1))
         older = kept[..., -1] > 0
         known = delivered | (older & (kept[..., -1] <= self.most))

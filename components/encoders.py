@@ -13,8 +13,8 @@ from commrl.core.keys import Key
 
 # What the observation adds to a cell's gates. As a key of its own, it is computed for all time
 # steps at once, outside the recurrent loop.
-DRIVE = (keys.AGENTS, "drive")
-HEARD = (keys.AGENTS, "heard_drive")  # and what the inbox adds
+INPUT_PROJECTION = (keys.AGENTS, "input_projection")
+INBOX_PROJECTION = (keys.AGENTS, "inbox_projection")  # what the inbox adds to the gates
 
 
 class ObservationEncoder(Part):
@@ -36,14 +36,14 @@ class ObservationEncoder(Part):
         image: tuple[int, int, int] | None = None,
     ) -> None:
         super().__init__([keys.OBSERVATION], [writes])
-        self.eyes = ImageFeatures(image, obs_size, agents) if image else None
-        obs_size = self.eyes.outputs if self.eyes else obs_size
+        self.convolutions = ImageFeatures(image, obs_size, agents) if image else None
+        obs_size = self.convolutions.outputs if self.convolutions else obs_size
         self.layer = ObservationLinear(obs_size, width, agents, gain=gain)
         self.relu, self.per_agent = relu, agents is None and not identities
         self.identity = uniform(gain * obs_size**-0.5, identities, width) if identities else None
 
     def compute(self, observation: Observation) -> Tensor:
-        y = self.layer(observation if self.eyes is None else self.eyes(observation))
+        y = self.layer(observation if self.convolutions is None else self.convolutions(observation))
         if self.identity is not None:
             y = y + self.identity
         return y.relu() if self.relu else y
@@ -62,15 +62,15 @@ class Projection(Part):
         return self.layer(x)
 
 
-class Hearing(Part):
-    """What the inbox adds to the drive.
+class InboxProjection(Part):
+    """What the inbox adds to a cell's gates.
 
     Placed before the receiver it hears the last step's inbox, and after it this step's.
     """
 
-    def __init__(self, inbox: int, drive: int, agents: int | None = None) -> None:
-        super().__init__([keys.INBOX], [HEARD], {keys.INBOX: inbox})
-        self.layer = AgentLinear(inbox, drive, agents, bias=False)
+    def __init__(self, inbox: int, outputs: int, agents: int | None = None) -> None:
+        super().__init__([keys.INBOX], [INBOX_PROJECTION], {keys.INBOX: inbox})
+        self.layer = AgentLinear(inbox, outputs, agents, bias=False)
         self.per_agent = agents is None
 
     def compute(self, inbox: Tensor) -> Tensor:
@@ -78,13 +78,13 @@ class Hearing(Part):
 
 
 class Cell(Part):
-    """A recurrent cell on a drive [*B, N, gates × width], which holds its input and biases."""
+    """A recurrent cell on its projected input `[*B, N, gates × width]`, which holds the biases."""
 
     gates: ClassVar[int]
     state: ClassVar[tuple[Key, ...]]
 
     def __init__(self, width: int, agents: int | None = None, hears: bool = False) -> None:
-        reads = [DRIVE, *self.state, *[HEARD] * hears]
+        reads = [INPUT_PROJECTION, *self.state, *([INBOX_PROJECTION] if hears else [])]
         super().__init__(reads, self.state, dict.fromkeys(self.state, width))
         self.width, self.per_agent = width, agents is None
         self.recur = AgentLinear(width, self.gates * width, agents, bias=False)
@@ -95,12 +95,12 @@ class GRUCell(Cell):
 
     gates, state = 3, (keys.HIDDEN,)
 
-    def compute(self, drive: Tensor, hidden: Tensor, *heard: Tensor) -> Tensor:
+    def compute(self, projected: Tensor, hidden: Tensor, *from_inbox: Tensor) -> Tensor:
         sizes = [2 * self.width, self.width]
-        gates, candidate = sum(heard, drive).split_with_sizes(sizes, -1)
-        recalled_gates, recalled = self.recur(hidden).split_with_sizes(sizes, -1)
-        reset, keep = (gates + recalled_gates).sigmoid_().chunk(2, -1)
-        return torch.lerp(tanh(candidate.addcmul(reset, recalled)), hidden, keep)
+        input_rz, input_n = sum(from_inbox, projected).split_with_sizes(sizes, -1)
+        hidden_rz, hidden_n = self.recur(hidden).split_with_sizes(sizes, -1)
+        reset, update = (input_rz + hidden_rz).sigmoid_().chunk(2, -1)
+        return torch.lerp(tanh(input_n.addcmul(reset, hidden_n)), hidden, update)
 
 
 class LSTMCell(Cell):
@@ -109,22 +109,23 @@ class LSTMCell(Cell):
     gates, state = 4, (keys.HIDDEN, keys.CELL)
 
     def compute(
-        self, drive: Tensor, hidden: Tensor, cell: Tensor, *heard: Tensor
+        self, projected: Tensor, hidden: Tensor, cell: Tensor, *from_inbox: Tensor
     ) -> tuple[Tensor, Tensor]:
-        admit, keep, candidate, show = sum(heard, drive + self.recur(hidden)).chunk(4, -1)
-        cell = (keep.sigmoid() * cell).addcmul_(admit.sigmoid(), tanh(candidate))
-        return show.sigmoid() * tanh(cell), cell
+        gates = sum(from_inbox, projected + self.recur(hidden))
+        input_gate, forget_gate, candidate, output_gate = gates.chunk(4, -1)
+        cell = (forget_gate.sigmoid() * cell).addcmul_(input_gate.sigmoid(), tanh(candidate))
+        return output_gate.sigmoid() * tanh(cell), cell
 
 
 class Memory(Chain):
-    """A cell that reads the drive and, if `hears`, an inbox of that width; writes `hidden`."""
+    """A cell that reads the projected input and, if `hears`, an inbox of that width."""
 
     def __init__(
         self, cell: type[Cell], width: int, hears: int = 0, agents: int | None = None
     ) -> None:
         if hears:
-            hearing = Hearing(hears, cell.gates * width, agents)
-            super().__init__(hearing, cell(width, agents, hears=True))
+            projection = InboxProjection(hears, cell.gates * width, agents)
+            super().__init__(projection, cell(width, agents, hears=True))
         else:
             super().__init__(cell(width, agents))
 

@@ -49,16 +49,16 @@ class Rated(Part):
     """Base of the parts that aim at a send `rate`. With None they read it from an `Allowance`."""
 
     def __init__(self, reads: Key, writes: Key, rate: float | None) -> None:
-        super().__init__([reads, *[ALLOWED_RATE] * (rate is None)], [writes])
+        super().__init__([reads, ALLOWED_RATE] if rate is None else [reads], [writes])
         self.rate = rate
 
     @property
     def bar(self) -> float:
-        """The higher it is, the more rarely the gate opens."""
+        """The gate's threshold, in its own units. The higher it is, the less the gate opens."""
         return 0.0
 
     def set_bar(self, bar: float) -> None:
-        """A gate that has none goes by its rate alone."""
+        """Do nothing: a gate without a threshold is governed by its rate alone."""
 
     def rate_now(self, allowed: tuple[Tensor, ...]) -> float | Tensor:
         return allowed[0] if self.rate is None else self.rate

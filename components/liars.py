@@ -113,7 +113,7 @@ class GradientLiar(Liar):
         if self.probes is not None:
             self.probes.append(torch.zeros_like(true, requires_grad=True))
             return true + self.probes[-1]
-        if not self.signs:  # while thresholds are being set
+        if not self.signs:  # no gradient is known while thresholds are being set
             return true
         moved = true + self.strength * (self.high - self.low) * self.signs.pop(0)
         return moved.clamp(self.low, self.high)

@@ -71,7 +71,7 @@ class Standardised(Part):
     def adapt(self, importance: Tensor) -> None:
         deviation, mean = torch.std_mean(importance, correction=0)
         self.mean.copy_(mean)
-        # Equal scores have no spread; a floor keeps the next unequal one in range.
+        # If all scores were equal, dividing by their deviation would blow up the next that differs.
         self.deviation.copy_(deviation.maximum(1e-3 * mean.abs() + 1e-12))
 
 

@@ -25,7 +25,8 @@ COMPARED = ("channel", "compared")
 DISTANCE_RECORD = (keys.AGENTS, "distance_record")
 
 FREQUENCIES, BANDWIDTH = 32, 1.5
-# Trust is gone this share past the tolerance. Half trusted, a liar would just lie twice as hard.
+# Trust reaches zero at (1 + RAMP) times the tolerance. The ramp is steep because a liar that is
+# half trusted could make up for it by lying twice as hard.
 RAMP = 0.25
 # Two senders begin to share a vote when they are this much closer than the receiver is to anyone.
 ALIKE_BELOW = 0.25
@@ -164,7 +165,7 @@ class Verdict(Part):
         raise NotImplementedError
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        # Format 1 took all agents to be alike.
+        # Checkpoints of format 1 lack these buffers. Zeros mean that all agents are alike.
         for name, usual in self.named_buffers():
             state.setdefault(prefix + name, torch.zeros_like(usual))
         super()._load_from_state_dict(state, prefix, *rest)
@@ -200,7 +201,7 @@ class Judge(Verdict):
 
     def _discounted(self, record: Tensor) -> Tensor:
         mean, filled = recalled(record, self.gap.shape[1])
-        # The root gives a short record about the same chance of a false alarm as a long one.
+        # A mean's noise falls as 1 / √n, so this evens out false alarms on short and long records.
         return self.suspicion(mean) * _shared_window(filled).sqrt()
 
 

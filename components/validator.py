@@ -12,15 +12,15 @@ from commrl.core import keys
 GAUSSIAN_SPAN = 4.0
 
 
-def gaussian(lean: Tensor) -> tuple[Tensor, Tensor]:
-    """Read z - ½ as means, then precisions. ½ is the prior N(0, 1)."""
-    mean, log_precision = (GAUSSIAN_SPAN * lean.clamp(-0.5, 0.5)).chunk(2, -1)
+def gaussian(offset: Tensor) -> tuple[Tensor, Tensor]:
+    """Read a report's offset z - ½ as means, then precisions. Zero is the prior N(0, 1)."""
+    mean, log_precision = (GAUSSIAN_SPAN * offset.clamp(-0.5, 0.5)).chunk(2, -1)
     return mean, log_precision.exp()
 
 
-def pooled_gaussian(lean: Tensor, alive: Tensor) -> tuple[Tensor, Tensor]:
+def pooled_gaussian(offset: Tensor, alive: Tensor) -> tuple[Tensor, Tensor]:
     """The precision-weighted mean and the mean precision of the living; axis -2 is kept as 1."""
-    mean, precision = gaussian(lean)
+    mean, precision = gaussian(offset)
     total = (precision * alive).sum(-2, keepdim=True).clamp(min=1e-6)
     living = alive.sum(-2, keepdim=True).clamp(min=1)
     return (mean * precision * alive).sum(-2, keepdim=True) / total, total / living
@@ -35,11 +35,11 @@ def synchrony(
     The paper's Eq. 10 scores the consensus itself, which would make every u_i zero.
     """
     living = alive.sum(-2, keepdim=True).clamp(min=1)
-    lean = (report - 0.5) * (sent & alive)
+    offset = (report - 0.5) * (sent & alive)
     if continuous:
-        score = gaussian_score(rule, *gaussian(lean), pooled_gaussian(lean, alive)[0])
+        score = gaussian_score(rule, *gaussian(offset), pooled_gaussian(offset, alive)[0])
     else:
-        agreement = torch.where(lean.sum(-2, keepdim=True) >= 0, lean, -lean)
+        agreement = torch.where(offset.sum(-2, keepdim=True) >= 0, offset, -offset)
         score = bernoulli_score(rule, 0.5 + agreement)
     score = score.mean(-1, keepdim=True) * alive
     return (score - score.sum(-2, keepdim=True) / living) * alive
@@ -57,20 +57,20 @@ class Consensus(Part):
         self.gain, self.centred = gain, centred
 
     def compute(self, received: Tensor, delivered: Tensor, alive: Tensor) -> tuple[Tensor, Tensor]:
-        lean = self.lean(received, delivered, alive)
-        consensus = lean / alive.sum(-2, keepdim=True).clamp(min=1)
-        inbox = self.gain * lean if self.centred else consensus + 0.5
+        total = self.total_offset(received, delivered, alive)
+        consensus = total / alive.sum(-2, keepdim=True).clamp(min=1)
+        inbox = self.gain * total if self.centred else consensus + 0.5
         return to_agents(consensus, alive.shape[-2]), to_agents(inbox, alive.shape[-2])
 
-    def lean(self, received: Tensor, delivered: Tensor, alive: Tensor) -> Tensor:
-        """n · d, [*B, R, D]."""
+    def total_offset(self, received: Tensor, delivered: Tensor, alive: Tensor) -> Tensor:
+        """n · d: the sum of the reports' offsets from ½, `[*B, R, D]`."""
         return received.sum(-2).sub(delivered.sum(-1, keepdim=True), alpha=0.5)
 
 
 class GaussianConsensus(Consensus):
     """The consensus of Gaussian reports, itself as a report. A confident one counts for more."""
 
-    def lean(self, received: Tensor, delivered: Tensor, alive: Tensor) -> Tensor:
+    def total_offset(self, received: Tensor, delivered: Tensor, alive: Tensor) -> Tensor:
         each = received.sub(delivered.unsqueeze(-1).float(), alpha=0.5)
         mean, precision = pooled_gaussian(each, alive.unsqueeze(-3))
         pooled = torch.cat([mean, precision.log()], -1).squeeze(-2) / GAUSSIAN_SPAN

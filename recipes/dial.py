@@ -64,7 +64,7 @@ def parts(config: Config, env: TaskEnv) -> Parts:
     own, agents = config.own, build.weight_sets(config, env)
     logit = Projection(keys.HIDDEN, LOGIT, config.model.width, own.bits, agents)
     return Parts(
-        encoder=build.senses(config, env),
+        encoder=build.encoder(config, env),
         # It reads the memory before this step's update, so a bit arrives a step after it is known.
         speaker=Chain(logit, Regularise(own.noise, own.gain)),
         gate=OpenGate(),

@@ -17,7 +17,7 @@ DEFAULTS: list[dict[str, Any]] = [
     {"gin.gain": 3, "pg.returns": "own"},
     {"when": {"task": "spread blocker beacon"}, "learner": "reinforce"},
     {"when": {"task": "combat/* smac/* smacv2/*"}, "learner": "mappo"},
-    # Many cars' untrained reports swamp the memory.
+    # With many cars, untrained reports would drown out the observation in the memory's input.
     {"when": {"task": "traffic-junction/medium traffic-junction/hard"}, "message.remember": False},
 ]
 PAPER = {
@@ -29,7 +29,7 @@ PAPER = {
 
 def parts(config: Config, env: TaskEnv) -> Parts:
     gin, width, rounds = config.gin, config.message_width, config.message.rounds
-    encoder, memory = build.senses(config, env), build.memory(config, env, inbox=width)
+    encoder, memory = build.encoder(config, env), build.memory(config, env, inbox=width)
     agents, gaussian = build.weight_sets(config, env), gin.reports == "gaussian"
     if gaussian and width % 2:
         raise InputError("gin.reports gaussian needs an even message.width")

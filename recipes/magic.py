@@ -73,7 +73,7 @@ def parts(config: Config, env: TaskEnv) -> Parts:
     own, hidden, size = config.own, config.model.width, config.own.heads * config.own.width
     memory = build.memory(config, env, size)
     return Parts(
-        encoder=Chain(build.senses(config, env), memory, Copy(keys.HIDDEN, NODE)),
+        encoder=Chain(build.encoder(config, env), memory, Copy(keys.HIDDEN, NODE)),
         speaker=Projection(NODE, keys.MESSAGE, hidden, size),
         gate=Scheduler(hidden, env.n_agents, own.opening),
         receiver=GraphAttention(own.heads, own.width),

@@ -115,7 +115,7 @@ class Modelling(Loss):
 def parts(config: Config, env: TaskEnv) -> Parts:
     own, hidden, agents = config.own, config.model.width, env.n_agents
     return Parts(
-        encoder=Chain(build.senses(config, env), build.memory(config, env)),
+        encoder=Chain(build.encoder(config, env), build.memory(config, env)),
         speaker=Chain(TeammateModel(hidden, agents, own.width), Weights(hidden, own.width)),
         gate=PruneGate(WEIGHT, own.prune, threshold=own.delta / agents),
         receiver=Incentives(hidden, own.width, env.n_actions),

@@ -57,13 +57,14 @@ class Aggregator(Part):
         self.read, self.out = nn.Linear(size, 2 * KEYS + VALUES), nn.Linear(VALUES, width)
         self.read.weight.data *= gain
         self.identity = nn.Parameter(torch.randn(agents, 2 * KEYS + VALUES) / size**0.5)
-        self.drive, self.recur = nn.Linear(VALUES, 3 * VALUES), nn.Linear(VALUES, 3 * VALUES)
+        self.project, self.recur = nn.Linear(VALUES, 3 * VALUES), nn.Linear(VALUES, 3 * VALUES)
 
     def compute(self, seen: Tensor, delivered: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
         query, key, value = (self.read(seen) + self.identity).split([KEYS, KEYS, VALUES], -1)
         match = (query @ key.mT / KEYS**0.5).where(delivered.unsqueeze(-2), -1e9)
         rows = rows.unflatten(-1, (-1, VALUES))
-        new, old = self.drive(match.softmax(-1) @ value).chunk(3, -1), self.recur(rows).chunk(3, -1)
+        attended = match.softmax(-1) @ value
+        new, old = self.project(attended).chunk(3, -1), self.recur(rows).chunk(3, -1)
         reset, keep = (new[0] + old[0]).sigmoid(), (new[1] + old[1]).sigmoid()
         rows = (new[2] + reset * old[2]).tanh().lerp(rows, keep)
         return self.out(rows).flatten(-2), rows.flatten(-2)
@@ -123,7 +124,7 @@ def parts(config: Config, env: TaskEnv) -> Parts:
     focus = ObservationEncoder(env.obs_size, inbox, relu=False, writes=FOCUS)
     projector = Head({LATENT: inbox}, PROJECTED, PROJECTION, hidden=64)
     return Parts(
-        encoder=Chain(build.senses(config, env), focus),
+        encoder=Chain(build.encoder(config, env), focus),
         speaker=RawObservation(env.obs_size),
         gate=OpenGate(),
         receiver=Chain(Aggregator(env.obs_size, env.n_agents, own.width, gain), Focus()),

@@ -87,7 +87,7 @@ def parts(config: Config, env: TaskEnv) -> Parts:
     means = Head({FEATURES: 64}, MEANS, inbox, hidden=64)
     guess = Head({FEATURES: 64, keys.INBOX: inbox}, GUESS, env.n_actions, hidden=12 * agents)
     return Parts(
-        encoder=build.senses(config, env),
+        encoder=build.encoder(config, env),
         speaker=Chain(features, means, NoisyMessages(own.width, own.gain)),
         gate=PruneGate(SIZE, own.prune),
         receiver=SenderSlots(own.gain),

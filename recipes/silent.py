@@ -11,7 +11,7 @@ DEFAULTS = {"when": {"task": "blocker"}, "model.agent_id": True}
 
 def parts(config: Config, env: TaskEnv) -> Parts:
     return Parts(
-        encoder=Chain(build.senses(config, env), build.memory(config, env)),
+        encoder=Chain(build.encoder(config, env), build.memory(config, env)),
         scorer=build.scorer(config, env) if config.novelty.bonus else None,
         head=build.head(config, env),
     )

@@ -41,11 +41,11 @@ class SmoothMessage(Part):
 
     def __init__(self, hidden: int, actions: int) -> None:
         super().__init__([keys.HIDDEN, SMOOTH], [keys.MESSAGE, SMOOTH], {SMOOTH: actions})
-        self.drive = nn.Sequential(nn.Linear(hidden, 64), nn.ReLU(), nn.Linear(64, 3 * actions))
+        self.project = nn.Sequential(nn.Linear(hidden, 64), nn.ReLU(), nn.Linear(64, 3 * actions))
         self.recur = nn.Linear(actions, 3 * actions)
 
     def compute(self, hidden: Tensor, last: Tensor) -> tuple[Tensor, Tensor]:
-        new, old = self.drive(hidden).chunk(3, -1), self.recur(last).chunk(3, -1)
+        new, old = self.project(hidden).chunk(3, -1), self.recur(last).chunk(3, -1)
         reset, keep = (new[0] + old[0]).sigmoid(), (new[1] + old[1]).sigmoid()
         message = (new[2] + reset * old[2]).tanh().lerp(last, keep)
         return message, message
@@ -91,7 +91,7 @@ def parts(config: Config, env: TaskEnv) -> Parts:
     own, actions = config.own, env.n_actions
     values = keys.ACTION_VALUE if config.value_based and actions > 1 else None
     return Parts(
-        encoder=Chain(build.senses(config, env), build.memory(config, env)),
+        encoder=Chain(build.encoder(config, env), build.memory(config, env)),
         speaker=SmoothMessage(config.model.width, actions),
         gate=ChangeGate(actions, own.threshold, own.patience),
         receiver=Chain(KeepLast(env.n_agents, actions, own.keep), MeanInbox()),

@@ -16,7 +16,7 @@ from typing import Any
 from commrl.core.errors import InputError, unknown_name
 from commrl.core.settings import OpenSettings, Settings
 
-SHIPPED = "commrl.recipes"  # it lists them
+SHIPPED = "commrl.recipes"  # the package that lists the built-in methods
 MAX_NAME = 100
 _neighbours: dict[str, Path] = {}  # a module's name, and the recipes' folder that last held one
 

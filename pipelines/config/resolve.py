@@ -124,5 +124,5 @@ def _matching(rules: Rules, identity: Mapping[str, str]) -> Iterator[dict[str, A
 
 def _displaced(layer: Mapping[str, Any]) -> dict[str, None]:
     """A learned gate is also free of earlier targets, such as a rate tuned for another gate."""
-    freed = ["gate.rate", "gate.bits"] * (layer.get("gate.kind") == "learned")
+    freed = ["gate.rate", "gate.bits"] if layer.get("gate.kind") == "learned" else []
     return dict.fromkeys(contradicted(layer) + freed)

@@ -80,7 +80,8 @@ class LiarTrainer:
 
     def _losses(self, episodes: TensorDictBase) -> tuple[list[Tensor], Tensor, Tensor]:
         wanted = [keys.LOG_PROB, keys.ACTION_VALUE, keys.HIDDEN]
-        wanted += [EVIDENCE, SCORED] * self._stealthy
+        if self._stealthy:
+            wanted += [EVIDENCE, SCORED]
         outputs = self._policy.unroll(episodes, wanted)
         acted, slots = acting_mask(episodes)[:, :-1], self._settings.slots
         value = self.critic(outputs[keys.HIDDEN].detach(), episodes[keys.STATE])

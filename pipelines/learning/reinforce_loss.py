@@ -23,7 +23,7 @@ class ReinforceLoss(EpisodeLoss):
     """
 
     needs: tuple[Key, ...] = (keys.LOG_PROB, keys.ENTROPY, keys.VALUE)
-    entropy_weight: Tensor  # so that a CUDA graph sees it change
+    entropy_weight: Tensor  # a tensor, so that a CUDA graph sees it change
 
     def __init__(
         self, policy: Policy, train: Train, pg: PolicyGradient, critic: nn.Module | None = None

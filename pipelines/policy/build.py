@@ -4,7 +4,7 @@ from tensordict.nn import TensorDictModuleBase as Module
 
 from commrl import components
 from commrl.components import Chain
-from commrl.components.encoders import DRIVE, Cell
+from commrl.components.encoders import INPUT_PROJECTION, Cell
 from commrl.core import keys
 from commrl.core.errors import InputError
 from commrl.core.keys import Key
@@ -22,23 +22,25 @@ def weight_sets(config: Config, env: TaskEnv) -> int | None:
 
 
 @builds_part
-def senses(config: Config, env: TaskEnv) -> Module:
-    """Observation → the memory's drive, by way of an embedding if `model.embedding` is set."""
+def encoder(config: Config, env: TaskEnv) -> Module:
+    """Observation → the memory's projected input, through an embedding if there is one."""
     model, agents = config.model, weight_sets(config, env)
-    drive = _CELLS[model.memory].gates * model.width
+    gate_inputs = _CELLS[model.memory].gates * model.width
     first = components.ObservationEncoder(
         env.obs_size,
-        model.embedding or drive,
+        model.embedding or gate_inputs,
         agents,
         gain=model.input_gain,
         identities=env.n_agents if model.agent_id else 0,
         relu=bool(model.embedding),
-        writes=keys.EMBEDDING if model.embedding else DRIVE,
+        writes=keys.EMBEDDING if model.embedding else INPUT_PROJECTION,
         image=env.task.image,
     )
     last: Module = first
     if model.embedding:
-        last = components.Projection(keys.EMBEDDING, DRIVE, model.embedding, drive, agents)
+        last = components.Projection(
+            keys.EMBEDDING, INPUT_PROJECTION, model.embedding, gate_inputs, agents
+        )
     # Both cells' second gate decides how much of the old state is kept.
     last.layer.bias.data[..., model.width : 2 * model.width] += model.keep_bias
     return Chain(first, last) if model.embedding else first
@@ -46,7 +48,7 @@ def senses(config: Config, env: TaskEnv) -> Module:
 
 @builds_part
 def memory(config: Config, env: TaskEnv, inbox: int = 0) -> Module:
-    """Drive → hidden. It hears an inbox of this width unless `message.remember` is off."""
+    """Projected input → hidden. It reads an inbox of this width if `message.remember` is on."""
     hears = inbox if inbox and config.message.remember else 0
     return components.Memory(
         _CELLS[config.model.memory], config.model.width, hears, weight_sets(config, env)
@@ -132,7 +134,7 @@ def team(
         raise InputError("message.source observation needs a model.embedding above 0")
     agents, inbox, (source, width) = weight_sets(config, env), config.message_width, _source(config)
     speaker = _speaker(config, env, keys.received(keys.SIGNATURE) in receiver.in_keys)
-    before, after = [senses(config, env)], [head(config, env, inbox)]
+    before, after = [encoder(config, env)], [head(config, env, inbox)]
     if config.message.source == "memory":
         before.append(memory(config, env, inbox))
     else:
@@ -150,12 +152,12 @@ def team(
 
 
 @builds_part
-def _speaker(config: Config, env: TaskEnv, signs: bool) -> Module:
+def _speaker(config: Config, env: TaskEnv, with_signature: bool) -> Module:
     agents, (source, width) = weight_sets(config, env), _source(config)
     parts: list[Module] = [components.Copy(source)]
     if config.message.width is not None:
         parts = [components.Projection(source, keys.MESSAGE, width, config.message.width, agents)]
-    if signs:
+    if with_signature:
         signature = config.receiver.signature
         parts.append(components.Projection(source, keys.SIGNATURE, width, signature, agents))
     return Chain(*parts)
@@ -198,7 +200,7 @@ def head(config: Config, env: TaskEnv, inbox: int = 0, adds: Key | None = None) 
     elif env.task.continuous:
         parts = [
             components.MeanHead(features, env.n_actions, model.head, agents),
-            *[components.StayInBounds()] * env.task.bounded_actions,
+            *([components.StayInBounds()] if env.task.bounded_actions else []),
             components.ActionScale(env.n_actions, config.pg.action_scale, agents),
             components.GaussianActor(),
             components.GaussianActionLikelihood(),

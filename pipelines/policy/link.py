@@ -95,7 +95,7 @@ def _connected(parts: Parts, config: Config, env: TaskEnv, packets: bool) -> Pol
                 )
         return parts.policy()
     allowance = Allowance(0, env.n_agents)
-    with unrecorded():  # it is the gate that gives this effect, or does not
+    with unrecorded():  # `gate.bits` counts as read only if a gate uses the allowance
         bits = config.gate.bits
     if bits is not None:
         parts = replace(parts, gate=Chain(allowance, parts.gate))

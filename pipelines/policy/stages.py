@@ -41,8 +41,8 @@ from commrl.pipelines.policy.graph import is_chain, members
 from commrl.pipelines.policy.parts import Parts
 from commrl.pipelines.policy.trial import try_step
 
-# In a packet of few bytes, each value gets the same bits if that is at least the fewest. Otherwise
-# one byte holds a codebook's word, and more hold principal components.
+# A small packet is shared evenly among the values if each then gets `FEWEST_BITS` or more. If not,
+# a one-byte packet holds a codebook index, and a larger one holds principal components.
 FEWEST_BITS, MOST_BITS, CODEBOOK_BITS, TRANSFORM_BITS = 3, 16, 8, 4
 MAX_AGENTS_FOR_ALIKE = 64  # each receiver keeps a record of every pair of senders
 

@@ -5,6 +5,7 @@ import csv
 import hashlib
 import io
 import json
+import re
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,11 @@ from commrl.pipelines.run import archive
 
 FORMAT = 2
 _LISTS = ("return_interval", "agent_returns")
+
+# Weights that older checkpoints hold under another name: a pattern, and its replacement. A user's
+# own part may well have a `drive`, so that name changes only in runs of built-in methods.
+_RENAMED = {r"\.eyes(?=\.layers\.\d\.(weight|bias)$)": ".convolutions"}
+_RENAMED_IF_BUILT_IN = {r"\.drive(?=\.)": ".project"}
 
 
 class RunFolder(Folder):
@@ -80,7 +86,20 @@ class RunFolder(Folder):
     def read_checkpoint(self, only: Collection[str] | None = None) -> dict[str, Any]:
         if not self.checkpoint.is_file():
             raise InputError(f"{self.path} has no checkpoint")
-        return archive.read(self.checkpoint, only)
+        state = archive.read(self.checkpoint, only)
+        history = state.get("history")
+        settled = history.get("settled") if isinstance(history, dict) else None
+        for weights in (state.get("policy"), state.get("loss"), settled):
+            if isinstance(weights, dict):
+                self._rename_old_weights(weights)
+        return state
+
+    def _rename_old_weights(self, weights: dict[str, Any]) -> None:
+        for pattern, replacement in (_RENAMED | _RENAMED_IF_BUILT_IN).items():
+            old = [name for name in weights if re.search(pattern, str(name))]
+            if old and (pattern in _RENAMED or self.read_config()[1] is None):
+                for name in old:
+                    weights[re.sub(pattern, replacement, name)] = weights.pop(name)
 
     def read_mode(self) -> bool:
         """Whether the run's latest evaluation took the likeliest action."""

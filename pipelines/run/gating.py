@@ -46,7 +46,8 @@ class _Search:
             self.gate.set_bar(bar + math.copysign(self._stride, miss))
         else:
             (low, over), (high, under) = self._ends[True], self._ends[False]
-            # Where a line would cross, but not so near an end as to creep up on a cliff.
+            # Interpolate linearly, but stay in the bracket's middle half so that it shrinks
+            # quickly even where the send rate jumps.
             self.gate.set_bar(low + (high - low) * min(max(over / (over - under), 0.25), 0.75))
 
 

@@ -13,22 +13,22 @@ from commrl.core import compact, keys
     ("ours", "theirs"), [(components.GRUCell, nn.GRUCell), (components.LSTMCell, nn.LSTMCell)]
 )
 def test_cells_match_torch_in_values_and_gradients(ours, theirs):
-    (hearing, memory), cell = components.Memory(ours, 6, hears=4).module, theirs(4, 6)
+    (projection, memory), cell = components.Memory(ours, 6, hears=4).module, theirs(4, 6)
     with torch.no_grad():
-        cell.weight_ih.copy_(hearing.layer.weight.T)
+        cell.weight_ih.copy_(projection.layer.weight.T)
         cell.weight_hh.copy_(memory.recur.weight.T)
         cell.bias_hh.zero_()
     inbox, hidden, second = torch.randn(5, 4), torch.randn(5, 6), torch.randn(5, 6)
-    drive = cell.bias_ih.detach() + hearing.compute(inbox)
+    projected = cell.bias_ih.detach() + projection.compute(inbox)
     if theirs is nn.GRUCell:
-        got, expected = memory.compute(drive, hidden), cell(inbox, hidden)
+        got, expected = memory.compute(projected, hidden), cell(inbox, hidden)
     else:
-        got = torch.cat(memory.compute(drive, hidden, second))
+        got = torch.cat(memory.compute(projected, hidden, second))
         expected = torch.cat(cell(inbox, (hidden, second)))
     assert_close(got, expected)
     (got.square().sum() + expected.square().sum()).backward()
     assert_close(memory.recur.weight.grad.T, cell.weight_hh.grad)
-    assert_close(hearing.layer.weight.grad.T, cell.weight_ih.grad)
+    assert_close(projection.layer.weight.grad.T, cell.weight_ih.grad)
 
 
 @pytest.mark.parametrize("shared", [True, False])

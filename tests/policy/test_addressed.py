@@ -39,7 +39,7 @@ def played(opened, *settings, task="beacon", include_own=True):
     config = resolve("commnet", task, SMALL, *settings)
     env = seeding.make_env(config, 64)
     parts = Parts(
-        encoder=Chain(common.senses(config, env), common.memory(config, env)),
+        encoder=Chain(common.encoder(config, env), common.memory(config, env)),
         speaker=Numbering(opened),
         receiver=MeanInbox(include_own),
         head=common.head(config, env, 2),

@@ -143,7 +143,12 @@ def test_only_what_feeds_the_next_step_is_looped():
     _, _, policy = build("immac", "beacon", {"learner": "qmix", "message.remember": True})
     plan = policy._plan([keys.ACTION_VALUE, keys.AUX_LOSS], replay=True)
     looped = {type(node.module).__name__ for node in plan.loop}
-    assert looped - {"Copy", "Projection"} == {"Hearing", "GRUCell", "Carrier", "WeightedSum"}
+    assert looped - {"Copy", "Projection"} == {
+        "InboxProjection",
+        "GRUCell",
+        "Carrier",
+        "WeightedSum",
+    }
 
 
 def test_a_stock_collector_carries_and_resets_the_state():

@@ -6,7 +6,9 @@ import runpy
 import shutil
 
 import pytest
+from torch import nn
 
+from commrl.components import ObservationEncoder
 from commrl.core import keys
 from commrl.pipelines.report.writing import report
 from commrl.pipelines.run import RunFolder
@@ -84,6 +86,30 @@ def test_a_run_of_format_2_opens_with_its_mode_and_thresholds(root, tmp_path):
     for figure in ("return", "send_rate", "greedy"):
         assert scores[figure] == pytest.approx(summary[figure])
     assert api.resume(run.path, frames=192, quiet=True)["frames"] == 192
+
+
+@pytest.mark.parametrize("method", ["tmc", "masia"])
+def test_weights_stored_under_former_names_load(tmp_path, method):
+    settings = {"frames": 48, "train.envs": 4, "eval.episodes": 4, "learner": "vdn"}
+    api.train(method, "beacon", settings, out=tmp_path, quiet=True)
+    run = RunFolder(tmp_path)
+    state, scores = run.read_checkpoint(), api.evaluate(tmp_path)
+    for part in ("policy", "loss"):
+        state[part] = {name.replace(".project.", ".drive."): x for name, x in state[part].items()}
+    assert any(".drive." in name for name in state["policy"])
+    run.write_checkpoint(state)
+    assert api.evaluate(tmp_path)["return"] == scores["return"]
+    assert api.resume(tmp_path, frames=96, quiet=True)["frames"] == 96
+
+
+def test_a_users_own_weights_keep_their_names(stored):
+    run = RunFolder(stored / "own-gate")
+    encoder = nn.Sequential(ObservationEncoder(256, 4, image=(16, 16, 1))).state_dict()
+    old = {name.replace(".convolutions.", ".eyes."): x for name, x in encoder.items()}
+    own = {"1.drive.weight": 0, "1.eyes.weight": 0}
+    assert old.keys() != encoder.keys()
+    run.write_checkpoint({"policy": old | own})
+    assert run.read_checkpoint()["policy"].keys() == (encoder | own).keys()
 
 
 @pytest.mark.parametrize("own", [True, False])
