@@ -43,7 +43,7 @@ class _LargeProducts(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def grain(count: int) -> int:
+def rounding_step(count: int) -> int:
     """The multiple to round `count` to, which leaves eight counts for each doubling."""
     return 1 << max(2, count.bit_length() - 4)
 
@@ -99,7 +99,7 @@ def _by_rows(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def _most(x: Tensor) -> int:
-    return len(x) - len(x) % grain(len(x))
+    return len(x) - len(x) % rounding_step(len(x))
 
 
 class _Rounded(torch.autograd.Function):

@@ -63,7 +63,7 @@ def note(section: Any, names: Iterable[str]) -> None:
         reads.note(section, names)
 
 
-def overruled(name: str) -> None:
+def mark_unread(name: str) -> None:
     """Count a setting as unread, because something else has taken its value's place."""
     if (reads := _current.get()) is not None:
         reads.seen.discard(name)

@@ -17,7 +17,7 @@ from commrl.core.devices import on_host, require_room
 from commrl.core.errors import InputError
 from commrl.core.keys import Key
 from commrl.envs.faults import Fault
-from commrl.envs.tasks.base import Task, WindowTask, World
+from commrl.envs.tasks.base import CompactTask, Task, World
 
 
 class TaskEnv(EnvBase):
@@ -42,7 +42,7 @@ class TaskEnv(EnvBase):
         self.n_agents, self.n_actions = task.n_agents, task.n_actions
         self.teams: list[int] = task.team_of_each_agent()
         self.obs_size, self.horizon = task.obs_size, task.horizon
-        self._compact_task = task if compact and isinstance(task, WindowTask) else None
+        self._compact_task = task if compact and isinstance(task, CompactTask) else None
         width = 2 * self._compact_task.entries if self._compact_task else task.obs_size
         require_room("num_envs", num_envs, 16 * task.n_agents * width, task.device)
         self.generator = torch.Generator(task.device).manual_seed(seed)
@@ -102,13 +102,13 @@ class TaskEnv(EnvBase):
     def restart(self, mask: Tensor | None = None) -> TensorDictBase:
         """Begin new episodes where `mask` is True, and show every environment."""
         self.begin(mask)
-        return self.shown()
+        return self.outputs()
 
     def begin(self, mask: Tensor | None = None) -> None:
         """`restart`, with nothing shown."""
         if self.on_call:
             self.on_call(None, mask)
-        self.task.only(mask)
+        self.task.select_envs(mask)
         if (rows := self._rows(mask)) is None:
             self._adopt(self._started(self.batch_size[0], self.world), mask)
         else:
@@ -135,7 +135,7 @@ class TaskEnv(EnvBase):
         if self.fault:
             action = self.fault.obeyed(action, self.task, self.world)
         noise = self.task.draw(len(action), self.generator)
-        self.task.only(mask)
+        self.task.select_envs(mask)
         if (rows := self._rows(mask)) is None:
             changes, reward = self.task.step(self.world, action, noise)
             self._adopt(changes | {"step": self.world["step"] + 1}, mask)
@@ -177,7 +177,7 @@ class TaskEnv(EnvBase):
             }
         self.world = self.world | changes
 
-    def shown(self) -> TensorDictBase:
+    def outputs(self) -> TensorDictBase:
         """What every environment shows now."""
         return self._nested(self.flat())
 
@@ -231,7 +231,7 @@ class TaskEnv(EnvBase):
     def _make_specs(self) -> None:
         device, batch = self.device, self.batch_size
         shape = (*batch, self.n_agents)
-        sample = self.shown()
+        sample = self.outputs()
         ends = (keys.DONE, keys.TERMINATED, keys.TRUNCATED)
         self.done_spec = _spec_like(sample.select(*ends))
         # One agent's end is an observation: as a done key, TorchRL would reset on it.

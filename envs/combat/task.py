@@ -194,7 +194,7 @@ class Combat(Task):
         }
         return world, reward[:, None].expand(-1, self.n_agents).contiguous()
 
-    def how_run(self) -> dict[str, Any]:
+    def runtime_info(self) -> dict[str, Any]:
         return {"compiled": getattr(self._outcome, "active", False)}
 
     def observe(self, world: World) -> Tensor:

@@ -85,10 +85,10 @@ class OutsideTask(Task):
         twin._reported, twin._spare = Reported(), None
         return twin
 
-    def hold(self) -> None:
-        self._spare = self._spare or (self.twin() if self.lends else None)
+    def reserve_for_training(self) -> None:
+        self._spare = self._spare or (self.twin() if self.reused_in_evaluation else None)
 
-    def spare(self) -> Task:
+    def idle_instance(self) -> Task:
         return self._spare or self
 
     def close(self) -> None:
@@ -128,7 +128,7 @@ class OutsideTask(Task):
     def team_of_each_agent(self) -> list[int]:
         return self._teams
 
-    def review(self, reward: Tensor, valid: Tensor) -> None:
+    def check_rewards(self, reward: Tensor, valid: Tensor) -> None:
         """Random play may never have reached the rewards that show the agents to be rivals."""
         if self._may_be_rivals:
             paid = reward[valid].flatten(1).cpu().double().numpy()
@@ -136,7 +136,7 @@ class OutsideTask(Task):
                 raise teams.ask_for_teams(self.description.names)
             self._may_be_rivals = cancel is None
 
-    def understood(self) -> list[str]:
+    def summary_lines(self) -> list[str]:
         horizon = (
             f"none; episodes end by themselves, in random play within {self.usual_steps} steps"
         )
@@ -156,7 +156,7 @@ class OutsideTask(Task):
     def spaces(self) -> list[dict[str, Any]]:
         return list(map(self.description.spaces_of, range(self.n_agents)))
 
-    def only(self, chosen: Tensor | None) -> None:
+    def select_envs(self, chosen: Tensor | None) -> None:
         self.chosen = None if chosen is None or chosen.all() else chosen.flatten()
 
     def rows(self, count: int) -> Iterable[int]:

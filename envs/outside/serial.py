@@ -26,7 +26,7 @@ EVALUATED_COPIES = 64
 class SerialTask(OutsideTask):
     """A game that turns out to be slow moves to workers when all its episodes next restart."""
 
-    lends = True
+    reused_in_evaluation = True
 
     def __init__(
         self, source: Source, options: Adapting, device: torch.device, sample: Game
@@ -61,7 +61,7 @@ class SerialTask(OutsideTask):
         self.source = replace(self.source, state_size=found.state_size, draws_globally=drew)
         return found, trial
 
-    def afresh(self) -> "SerialTask":
+    def for_evaluation(self) -> "SerialTask":
         """What its copies carry from one episode to the next would make an evaluation differ."""
         return self if self.repeatable or self._sample.slow else self.twin()
 

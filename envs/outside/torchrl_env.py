@@ -242,7 +242,7 @@ class TorchRLGame(Game):
 class TorchRLTask(OutsideTask):
     """A batched environment, whose factory takes `num_envs` and perhaps `device`."""
 
-    lends = True
+    reused_in_evaluation = True
 
     def describe(self) -> tuple[Description, Trial]:
         self._by_size: dict[int, Groups] = {}
@@ -261,7 +261,7 @@ class TorchRLTask(OutsideTask):
             found = require_limits(game.description)
             return found, try_out(call, lambda: found, self.options.horizon)
 
-    def afresh(self) -> "TorchRLTask":
+    def for_evaluation(self) -> "TorchRLTask":
         return self if self.repeatable else self.twin()
 
     def twin(self) -> Self:

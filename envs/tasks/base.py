@@ -70,7 +70,7 @@ class Task(ABC):
     image: tuple[int, int, int] | None = None  # an observation starts with these pixels, [H, W, C]
     repeatable = True  # its seed decides all that an episode draws
     drops = False  # the world has `dropped`, for an episode that the simulator lost
-    lends = False  # so costly to start that evaluation borrows it, or its `spare`
+    reused_in_evaluation = False  # so costly to start that evaluation borrows it, or its `spare`
     simulated = False  # it keeps state outside the world, which only a replay can restore
     eval_batch: int | None = EVAL_BATCH  # episodes evaluated at once; None: as in training
     usual_steps: int | None = None  # an episode's length, if the horizon only stands in for one
@@ -127,7 +127,7 @@ class Task(ABC):
         """[B, N]: who is at the task's `medium`."""
         raise NotImplementedError
 
-    def only(self, chosen: Tensor | None) -> None:  # noqa: B027
+    def select_envs(self, chosen: Tensor | None) -> None:  # noqa: B027
         """Say which environments the next call is for. Pure rules may as well compute them all."""
 
     def positions(self, world: World) -> Tensor:
@@ -154,10 +154,10 @@ class Task(ABC):
         """What messages might be about just now, by name: each [B], or NaN if it has no value."""
         return {name: world[name] for name in self.stats}
 
-    def review(self, reward: Tensor, valid: Tensor) -> None:  # noqa: B027
+    def check_rewards(self, reward: Tensor, valid: Tensor) -> None:  # noqa: B027
         """Check a collection's rewards [B, T, N, 1], on the steps that are `valid` [B, T]."""
 
-    def understood(self) -> list[str]:
+    def summary_lines(self) -> list[str]:
         """What had to be inferred about an outside task, as lines to show."""
         return []
 
@@ -165,18 +165,18 @@ class Task(ABC):
         """For an export: how each agent's own observations and actions map to the padded ones."""
         return None
 
-    def how_run(self) -> dict[str, Any]:
+    def runtime_info(self) -> dict[str, Any]:
         """What the machine decides that may change results, once the task has been reset."""
         return {}
 
-    def spare(self) -> "Task":
+    def idle_instance(self) -> "Task":
         """The task itself or, while it holds running episodes, a twin that it keeps and closes."""
         return self
 
-    def hold(self) -> None:  # noqa: B027
+    def reserve_for_training(self) -> None:  # noqa: B027
         """From now on, its episodes run on between collections."""
 
-    def afresh(self) -> "Task":
+    def for_evaluation(self) -> "Task":
         """The task for one evaluation to borrow. If it is not this one, the caller closes it."""
         return self
 
@@ -190,7 +190,7 @@ class Task(ABC):
         """Follow a curriculum; most tasks have none."""
 
 
-class WindowTask(Task):
+class CompactTask(Task):
     """A task whose observation is wide and mostly zero."""
 
     entries: int  # K, the most entries that are not zero

@@ -9,7 +9,7 @@ from torch import Generator, Tensor
 from commrl.core.errors import InputError
 from commrl.core.settings import Settings, setting
 from commrl.envs.tasks import grid
-from commrl.envs.tasks.base import GOAL, MAX_AGENTS, MAX_HORIZON, Scene, WindowTask, World
+from commrl.envs.tasks.base import GOAL, MAX_AGENTS, MAX_HORIZON, CompactTask, Scene, World
 
 Mode = Literal["mixed", "competitive", "cooperative"]
 ACTIONS = (grid.UP, grid.RIGHT, grid.DOWN, grid.LEFT, grid.STAY)
@@ -45,7 +45,7 @@ PRESETS = {
 }
 
 
-class PredatorPrey(WindowTask):
+class PredatorPrey(CompactTask):
     """Find the prey, and tell the others where it is."""
 
     def setup(self) -> None:

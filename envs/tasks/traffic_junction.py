@@ -9,7 +9,7 @@ from torch import Generator, Tensor
 
 from commrl.core.settings import Settings, setting
 from commrl.envs.tasks import grid
-from commrl.envs.tasks.base import FLOOR, MAX_AGENTS, MAX_HORIZON, WALL, Scene, WindowTask, World
+from commrl.envs.tasks.base import FLOOR, MAX_AGENTS, MAX_HORIZON, WALL, CompactTask, Scene, World
 from commrl.envs.tasks.roads import MAPS
 
 GAS = 0
@@ -48,7 +48,7 @@ def curriculum(low: float, high: float) -> list[float]:
     return [low] * RAMP_START + [round(0.01 * (rate // 0.01), 2) for rate in exact]
 
 
-class TrafficJunction(WindowTask):
+class TrafficJunction(CompactTask):
     """Cross without a crash."""
 
     stats = ("completed",)

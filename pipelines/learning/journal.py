@@ -18,7 +18,7 @@ class Journal:
         self._calls: list[tuple[Tensor | None, Tensor | None]] = []  # an action or none, and a mask
         self._generator: Tensor | None = None
         self._committed: dict[str, Any] = {"calls": [], "generator": None}
-        env.task.hold()
+        env.task.reserve_for_training()
         env.on_call = self._note
 
     def is_full(self, longest: int) -> bool:

@@ -12,7 +12,7 @@ from commrl.components import (
 from commrl.components.gates import Allowance, OpenGate
 from commrl.core import keys
 from commrl.core.errors import InputError, say_once
-from commrl.core.reading import overruled, unrecorded
+from commrl.core.reading import mark_unread, unrecorded
 from commrl.envs import TaskEnv
 from commrl.envs.tasks.base import Medium
 from commrl.pipelines.config import Config, link_sections, names
@@ -45,7 +45,7 @@ def connect(parts: Parts, config: Config, env: TaskEnv, *, packets: bool = False
     with unrecorded():
         kept = parts.rounds == config.message.rounds
     if not kept:
-        overruled("message.rounds")
+        mark_unread("message.rounds")
     return policy
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from commrl.core import keys
 from commrl.core.devices import on_host
 from commrl.core.keys import Key
-from commrl.core.products import grain
+from commrl.core.products import rounding_step
 
 
 class Packing:
@@ -114,7 +114,7 @@ def observing(step: Any) -> Tensor:
 
 
 def rounded_up(count: int, most: int) -> int:
-    return min(most, max(count, 1) + -max(count, 1) % grain(count))
+    return min(most, max(count, 1) + -max(count, 1) % rounding_step(count))
 
 
 def rounded_rows(chosen: Tensor) -> Tensor:

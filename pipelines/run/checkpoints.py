@@ -20,7 +20,7 @@ class Checkpoints:
         self._folder, self._objects = folder, objects
         self._interval = config.log.checkpoint_seconds
         self._fixed = {"device": config.device, "threads": config.threads} | versions()
-        self._fixed |= objects["env"].task.how_run()
+        self._fixed |= objects["env"].task.runtime_info()
         self._saved = time.perf_counter()
 
     @property

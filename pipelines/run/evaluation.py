@@ -67,7 +67,7 @@ def fresh_episodes(
         if env is None:
             with seeding.borrowed_generators():
                 env = stack.enter_context(closing(seeding.make_env(config, 1)))
-        if (task := env.task.afresh()) is not env.task:
+        if (task := env.task.for_evaluation()) is not env.task:
             env = stack.enter_context(closing(TaskEnv(task, 1, 0, fault=env.fault)))
         if records is None:
             records = rehearsed(policy, config, env, seed, seeding.REHEARSAL)
@@ -117,8 +117,8 @@ def _apart(
     fitting = max(1, BATCH_BYTES // (like.step_bytes * like.task.steps_kept()))
     count = min(most, BATCH, fitting, like.task.eval_batch or config.train.envs)
     with seeding.borrowed_generators(), policy.evaluating(), ExitStack() as stack:
-        if like.task.lends:
-            env = TaskEnv(like.task.spare(), count, 0, fault=like.fault)
+        if like.task.reused_in_evaluation:
+            env = TaskEnv(like.task.idle_instance(), count, 0, fault=like.fault)
         else:
             env = stack.enter_context(closing(seeding.make_env(config, count)))
         env.set_seed(seeding.derive(seed, name, index))

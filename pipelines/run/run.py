@@ -210,7 +210,9 @@ class Run:
             self.policy.fusion = None
         try:
             episodes = next(batches)
-            self.env.task.review(episodes[keys.after(keys.REWARD)], episodes[keys.VALID][..., 0])
+            self.env.task.check_rewards(
+                episodes[keys.after(keys.REWARD)], episodes[keys.VALID][..., 0]
+            )
             scaled = objects["scaler"](episodes) if "scaler" in objects else episodes
             if "liars" in objects:
                 self.log(objects["liars"].step(scaled))
@@ -265,7 +267,7 @@ class Run:
             folder.keep_recipe(Path(self._recipe))
         if not restored:
             checkpoints.save()
-        for line in self.env.task.understood():
+        for line in self.env.task.summary_lines():
             say(line)
         if self.env.window:
             say(f"Collecting in windows of {self.env.window:,} steps")

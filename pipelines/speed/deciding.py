@@ -68,5 +68,5 @@ def _passes(config: Config) -> float:
 
 def _shared(policy: Policy, env: TaskEnv) -> frozenset[Key]:
     """The carried slots that one step leaves as a single row, expanded over the agents."""
-    values = policy.example(env.shown())
+    values = policy.example(env.outputs())
     return frozenset(s for s, key in policy.graph.carried.items() if values[key].stride(1) == 0)

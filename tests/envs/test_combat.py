@@ -54,7 +54,7 @@ class Fight:
         self.env.world |= self.env.task.world_of(
             units, self.env.world["kinds"], self.env.task.draw(1, None)
         )
-        self.now = self.env.shown()
+        self.now = self.env.outputs()
 
     @property
     def units(self):
@@ -329,7 +329,7 @@ EVERY_MECHANIC = {
 def test_compiled_rules_agree_with_eager_ones_and_a_run_resumes_exactly(tmp_path):
     eager, compiled = (make("2c_vs_64zg", 21, compile=c, **EVERY_MECHANIC) for c in (False, True))
     eager.reset(), compiled.reset()
-    if not compiled.task.how_run()["compiled"]:
+    if not compiled.task.runtime_info()["compiled"]:
         pytest.skip("this machine has no C++ compiler")
     same, total = 0, 0
     for _ in range(30):

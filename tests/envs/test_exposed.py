@@ -24,7 +24,7 @@ def test_a_vmas_scenario_follows_the_same_rules(name):
     for _ in range(6):
         action = env.rand_action()[keys.ACTION]
         seen, paid, done, infos = outer.step(list(action.T))
-        now = env.advance(action, ~env.shown()[keys.DONE][:, 0])
+        now = env.advance(action, ~env.outputs()[keys.DONE][:, 0])
         assert torch.equal(torch.stack(seen, 1), now[keys.OBSERVATION])
         assert torch.equal(torch.stack(paid, 1), now[keys.REWARD][..., 0])
         assert torch.equal(done, now[keys.DONE][:, 0])

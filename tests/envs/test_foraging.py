@@ -61,7 +61,7 @@ def test_every_step_agrees_with_the_package(name):
     )
     env.world["things"] = torch.stack(list(map(things_of, games)))
     env.world["spawned"] = torch.tensor([float(game.field.sum()) for game in games])
-    np.testing.assert_array_equal(env.shown()[keys.OBSERVATION], list(map(flat, first)))
+    np.testing.assert_array_equal(env.outputs()[keys.OBSERVATION], list(map(flat, first)))
     running, eaten = list(range(12)), 0
     while running:
         actions = luck.choice(6, (12, env.n_agents), p=[0.02, 0.14, 0.14, 0.14, 0.14, 0.42])

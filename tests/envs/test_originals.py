@@ -103,7 +103,7 @@ def test_recording_replays_exactly(reference, name):
                 env.world["prey"] = cells([start["prey"]], width)
             else:
                 env.world["gap"] = torch.tensor([start["gap"]])
-            td = env.shown()
+            td = env.outputs()
         assert_matches(env, td, start, width)
         for step in episode["steps"]:
             if "spawns" in step:

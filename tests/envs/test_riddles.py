@@ -19,7 +19,7 @@ STAY, DOWN, UP = range(3)
 
 def play(env, player):
     """Each episode's return, success and length. `player` gets the observations and the step."""
-    now, earned = env.shown(), 0
+    now, earned = env.outputs(), 0
     for step in range(env.horizon):
         now = env.advance(player(now[keys.OBSERVATION], step).long(), ~now[keys.DONE][:, 0])
         earned += now[keys.REWARD].mean((1, 2))
@@ -32,7 +32,7 @@ def test_sensor_pays_15_with_one_bit_and_at_most_12_and_a_half_without():
     env.world["second"] = second = torch.tensor([False, True])
     start = dict(env.world)
     seen = [[[-1, 1], [1, 0], [0, -1]], [[-1, 1], [1, 1], [1, -1]]]
-    assert env.shown()[keys.OBSERVATION].tolist() == seen
+    assert env.outputs()[keys.OBSERVATION].tolist() == seen
     paid = {}
     for joint in product(range(5), repeat=3):
         env.world = dict(start)
@@ -154,7 +154,7 @@ def test_a_hidden_delay_defeats_the_clock_but_not_messages():
         return (seen[..., 0] > 1) | (age >= 10)
 
     env = envs.make("hallway", 2000, delay=5)
-    now = env.shown()
+    now = env.outputs()
     assert torch.equal(now[keys.ALIVE], now[keys.OBSERVATION] > 0) and env.task.births
     assert play(env, by_own_clock)[1].mean() == pytest.approx(1 / 36, abs=0.015)
     env.reset()

@@ -65,7 +65,7 @@ def test_the_rules_give_the_same_step_on_both_devices(name):
         gpu.task.step(world, action.to(gpu.device), moved),
     )
     torch.testing.assert_close(*results, check_device=False, atol=1e-4, rtol=1e-4)
-    assert gpu.task.how_run().get("compiled", False) == options.get("compile", False)
+    assert gpu.task.runtime_info().get("compiled", False) == options.get("compile", False)
 
 
 @pytest.mark.parametrize(("method", "learner"), PAIRS)
