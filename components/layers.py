@@ -15,7 +15,12 @@ DENSE_UP_TO = 64
 
 
 def tanh(x: Tensor) -> Tensor:
-    """tanh by way of the sigmoid, whose CPU kernel is several times faster."""
+    """`torch.tanh`, computed as 2σ(2x) - 1 because the sigmoid's CPU kernel is faster.
+
+    On one AVX-512 core with torch 2.13 and 32 to 128 teams, the forward pass takes a half to a
+    fifth of the time, which saves 12-23% of a GRU's step in acting. With the backward pass
+    included, a GRU's step takes about the same time either way.
+    """
     half = (x + x).sigmoid_()
     return (half + half).sub_(1)
 
@@ -110,9 +115,11 @@ class _LookUp(torch.autograd.Function):
 
 
 class ImageFeatures(nn.Module):
-    """Two convolutions on the pixels [H, W, C] that start an observation; the rest passes through.
+    """Two convolutions with ReLUs on the pixels `[H, W, C]` that start an observation.
 
-    They are products over patches, so that each agent can have weights of its own.
+    Maps `[*B, N, obs_size]` to `[*B, N, outputs]`. The values after the pixels pass through.
+    Each layer's kernel is stored as a matrix `[C × k × k, channels]`, so that it is optimised,
+    resized and exported like any other `AgentLinear`.
     """
 
     LAYERS = ((4, 2, 16), (3, 2, 16))  # kernel, stride and channels
@@ -129,11 +136,15 @@ class ImageFeatures(nn.Module):
 
     def forward(self, observation: Tensor) -> Tensor:
         pixels = math.prod(self.image)
-        x = observation[..., :pixels].unflatten(-1, self.image).movedim(-4, -2)
-        for layer, (kernel, stride, _) in zip(self.layers, self.LAYERS, strict=True):
-            patches = x.unfold(x.ndim - 4, kernel, stride).unfold(x.ndim - 3, kernel, stride)
-            x = layer(patches.flatten(-3)).relu()
-        return torch.cat([x.movedim(-2, -4).flatten(-3), observation[..., pixels:]], -1)
+        layers: list[Any] = list(self.layers)
+        groups = layers[0].agents or 1  # with separate weights, each agent's channels are a group
+        x = observation[..., :pixels].reshape(-1, groups, *self.image)
+        x = x.movedim(1, 3).flatten(3).movedim(3, 1)  # [images, groups × C, H, W], channels last
+        for layer, (kernel, stride, outputs) in zip(layers, self.LAYERS, strict=True):
+            weight = layer.weight.mT.reshape(groups * outputs, -1, kernel, kernel)
+            x = functional.conv2d(x, weight, layer.bias.flatten(), stride, groups=groups).relu()
+        features = x.unflatten(1, (groups, -1)).movedim(2, 4).reshape(*observation.shape[:-1], -1)
+        return torch.cat([features, observation[..., pixels:]], -1)
 
 
 def mlp(first: AgentLinear, *widths: int) -> nn.Sequential:

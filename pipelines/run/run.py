@@ -89,6 +89,10 @@ class Run:
         self._stack.enter_context(self.reads)
         self._stack.enter_context(using_threads(self.config.threads))
         self._stack.callback(self.env.close)
+        # Otherwise a convolution's gradient on a GPU could differ between two runs of one seed.
+        cudnn = torch.backends.cudnn
+        self._stack.callback(setattr, cudnn, "deterministic", cudnn.deterministic)
+        cudnn.deterministic = True
         tune_memory_use()
         return self
 

@@ -5,7 +5,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from commrl import components, envs
-from commrl.components.layers import AgentLinear, ObservationLinear
+from commrl.components.layers import AgentLinear, ImageFeatures, ObservationLinear
 from commrl.core import compact, keys
 
 
@@ -29,6 +29,16 @@ def test_cells_match_torch_in_values_and_gradients(ours, theirs):
     (got.square().sum() + expected.square().sum()).backward()
     assert_close(memory.recur.weight.grad.T, cell.weight_hh.grad)
     assert_close(projection.layer.weight.grad.T, cell.weight_ih.grad)
+
+
+@pytest.mark.parametrize("agents", [None, 3])
+def test_image_features_are_products_of_the_stored_matrices_with_each_patch(agents):
+    features, observation = ImageFeatures((12, 14, 2), 338, agents), torch.rand(4, 5, 3, 338)
+    x = observation[..., :336].unflatten(-1, (12, 14, 2)).movedim(2, 4)  # [4, 5, H, W, N, C]
+    for layer, (kernel, stride, _) in zip(features.layers, features.LAYERS, strict=True):
+        x = layer(x.unfold(2, kernel, stride).unfold(3, kernel, stride).flatten(-3)).relu()
+    expected = torch.cat([x.movedim(4, 2).flatten(-3), observation[..., 336:]], -1)
+    assert_close(features(observation), expected)
 
 
 @pytest.mark.parametrize("shared", [True, False])
