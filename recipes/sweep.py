@@ -4,6 +4,7 @@ import sys
 from collections import Counter
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -75,12 +76,16 @@ def checked_study(file: api.File, size: str | None, folder: StudyFolder) -> Stud
     if (home := str(Path(file).resolve().parent)) not in sys.path:
         sys.path.append(home)
 
-    def unread(config: Config, file: Path | None, names: set[str]) -> set[str]:
-        recipe, run = find_recipe(config, file), RunFolder(folder.path / "unused")
-        config = recipe.typed(config)
-        return unread_in_training(config, recipe.parts, recipe.train, run, recipe.to_check(names))
+    return read_study(Path(file), size, partial(unread_settings, folder), folder.path)
 
-    return read_study(Path(file), size, unread, folder.path)
+
+def unread_settings(
+    folder: StudyFolder, config: Config, recipe_file: Path | None, names: set[str]
+) -> set[str]:
+    """Which of the settings `names` this run would never read. Nothing is written."""
+    recipe, run = find_recipe(config, recipe_file), RunFolder(folder.path / "unused")
+    config = recipe.typed(config)
+    return unread_in_training(config, recipe.parts, recipe.train, run, recipe.to_check(names))
 
 
 def pool_for(
@@ -103,19 +108,28 @@ def pool_for(
     return LocalPool(task, study.home, workers or default_workers(threads, devices), devices)
 
 
+def start_or_resume(
+    job: Job, folder: Path, device: str, extend_to: int = 0, **options: Any
+) -> None:
+    """Train a job's run. One that exists with fewer frames than `extend_to` gets that budget."""
+    run = RunFolder(folder)
+    options["quiet"] = True
+    if run.config.exists():
+        frames = extend_to if run.read_config()[0].frames < extend_to else None
+        api.resume(
+            folder, frames=frames, device=device, task=job.task, recipe=job.recipe, **options
+        )
+        return
+    config = config_from(job.record) if job.record else resolve(job.source, job.task, job.settings)
+    config = override(config, {"seed": job.seed, "device": device})
+    api.start(config, find_recipe(config, job.recipe), run, **options)
+
+
 def work(job: Job, folder: Path, device: str, seconds: float | None) -> None:
     """Start or continue a job's run, then measure it under stress."""
     run = RunFolder(folder)
-    options: dict[str, Any] = {"quiet": True, "seconds": seconds}
-    options["group"] = f"{job.label} on {job.arena}"
-    if not run.config.exists():
-        config = (
-            config_from(job.record) if job.record else resolve(job.source, job.task, job.settings)
-        )
-        config = override(config, {"seed": job.seed, "device": device})
-        api.start(config, find_recipe(config, job.recipe), run, **options)
-    elif not read_json(run.summary).get("finished"):
-        api.resume(folder, device=device, task=job.task, recipe=job.recipe, **options)
+    if not read_json(run.summary).get("finished"):
+        start_or_resume(job, folder, device, seconds=seconds, group=f"{job.label} on {job.arena}")
     config, recipe = api.open_run(run, job.recipe, job.task, {"device": device})
     scores, episodes = _measured(run), min(STRESS_EPISODES, config.eval.episodes)
     for name, change in _stresses(job, config).items():

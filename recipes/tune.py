@@ -16,10 +16,8 @@ from commrl.core.settings import as_record, flatten, override
 from commrl.pipelines.config import Config, given_names, resolve
 from commrl.pipelines.config.methods import is_file
 from commrl.pipelines.config.resolve import option_of
-from commrl.pipelines.files import as_csv, read_json, replacing, write_json
+from commrl.pipelines.files import as_csv, replacing, write_json
 from commrl.pipelines.run import RunFolder, seeding
-from commrl.pipelines.run.folder import config_from
-from commrl.pipelines.run.rehearsal import unread_in_training
 from commrl.pipelines.study.folder import StudyFolder
 from commrl.pipelines.study.plan import Job, Study, slug
 from commrl.pipelines.study.pool import Pool
@@ -74,7 +72,7 @@ def tune(
     options = override(options, {} if trials is None else {"trials": trials})
     if set(study.seeds) & set(range(options.seed, options.seed + options.trials)):
         raise InputError("the trials would use some of the study's seeds; change tune.seed")
-    configs = [resolve(job.source, job.task, job.settings) for job in study.variants]
+    configs = list(map(_typed_config, study.variants))
     spaces = [_space(*pair, asked, folder) for pair in zip(study.variants, configs, strict=True)]
     if idle := asked.keys() - {name for space in spaces for name in space}:
         raise UnreadError(idle, "the study")
@@ -115,14 +113,15 @@ def _space(job: Job, config: Config, asked: dict[str, Any], folder: TuneFolder) 
     for name in (name for name in asked if name not in known and not name.startswith("own.")):
         override(config, {name: 0})  # which names the nearest setting
     own = {name for name in asked if name in known}
-    own -= _unread(job, config, own, folder)
+    own -= sweep.unread_settings(folder, config, job.recipe, own)
     free = {name: given for name, given in usual.items() if name not in job.settings}
     return free | {name: asked[name] for name in sorted(own)}
 
 
-def _unread(job: Job, config: Config, names: set[str], folder: TuneFolder) -> set[str]:
-    recipe, unused = find_recipe(config, job.recipe), RunFolder(folder.path / "unused")
-    return unread_in_training(config, recipe.parts, recipe.train, unused, recipe.to_check(names))
+def _typed_config(job: Job) -> Config:
+    """The job's settings, including the `own` ones that its recipe file declares."""
+    config = resolve(job.source, job.task, job.settings)
+    return find_recipe(config, job.recipe).typed(config)
 
 
 def _trial(job: Job, config: Config, search: Search, number: int, first_seed: int) -> _Trial:
@@ -180,13 +179,7 @@ def _score(job: Job, folder: TuneFolder) -> float | None:
 
 def _advance(job: Job, folder: Path, device: str, seconds: float | None) -> None:
     """A worker's part: take a trial to its present budget."""
-    config, run = override(config_from(job.record or {}), {"device": device}), RunFolder(folder)
-    options: dict[str, Any] = {"quiet": True, "seconds": seconds}
-    if not run.config.exists():
-        api.start(config, find_recipe(config, job.recipe), run, **options)
-        return
-    longer = config.frames if read_json(run.config)["settings"]["frames"] < config.frames else None
-    api.resume(folder, frames=longer, device=device, task=job.task, recipe=job.recipe, **options)
+    sweep.start_or_resume(job, folder, device, (job.record or {})["frames"], seconds=seconds)
 
 
 def _winners(
@@ -207,7 +200,7 @@ def _winners(
             file = Path(os.path.relpath(job.recipe, home)).as_posix()
             entry["method" if is_file(job.method) else "recipe"] = file
         # A study's shared settings need only be read by some of its runs, and these stand alone.
-        idle = _unread(job, config, given_names(job.settings), folder)
+        idle = sweep.unread_settings(folder, config, job.recipe, given_names(job.settings))
         read = {name: x for name, x in job.settings.items() if option_of(name) not in idle}
         entries.append(entry | {"settings": read | best})
     arenas = {job.arena: job.task for job in study.variants}

@@ -75,6 +75,18 @@ def test_a_search_finds_the_better_setting_prunes_resumes_and_reruns_the_winner(
     assert main(["report", str(out / "study")]) == 0
 
 
+def test_a_recipe_files_typed_settings_are_searched(tmp_path):
+    file = study(tmp_path, "space.own.idle = [0.9]")
+    entries = '{ method = "dial.py", name = "=dial" }, "random-play"'
+    file.write_text(file.read_text().replace(entries, '{ method = "silent", recipe = "dial.py" }'))
+    assert tune.tune(file, out=tmp_path / "out", trials=2, quiet=True) == {}
+    rows = csv.DictReader((tmp_path / "out" / "trials.csv").read_text().splitlines())
+    assert [(row["state"], row["own.idle"]) for row in rows] == [
+        ("complete", ""),
+        ("complete", "0.9"),
+    ]
+
+
 @pytest.mark.parametrize(
     ("extra", "why"),
     [
