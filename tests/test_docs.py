@@ -1,33 +1,100 @@
-"""The documentation's examples, run as a reader would."""
+"""The documentation's examples, run as a reader would.
+
+With `REFRESH_DOCS=1`, the walk-throughs' tests also write their outputs and pictures into the docs.
+"""
 
 import json
+import os
 import re
 import runpy
 import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
+from PIL import Image
 from support import flags, small
+from torchrl.envs import ExplorationType, TransformedEnv, set_exploration_type
 
-from commrl.pipelines.config import resolve
+from commrl import components, envs
+from commrl.core import keys
+from commrl.core.settings import walk
+from commrl.pipelines.config import methods, names, resolve
+from commrl.pipelines.report.frames import tables
 from commrl.pipelines.study.plan import read_study
+from commrl.recipes import YARDSTICKS, api
 from commrl.recipes.cli.main import main
 from commrl.recipes.cli.parser import parse
 from commrl.recipes.papers import STUDIES
 
 BLOCK = re.compile(r"(?:Save this as `(\S+)`:\n\n)?```(\w+)\n(.*?)```", re.DOTALL)
+PICTURE = re.compile(r'!\[.*\]\((\S+) "(\S+)"\)')  # its title is the file that a command made
+NUMBER = re.compile(r"-?\d[\d,]*(\.\d+)?(e-?\d+)?")
+REFRESH = bool(os.environ.get("REFRESH_DOCS"))
 
 
 def follow(page, folder):
-    """Save each named block, and run each other Python or shell block, in order."""
-    for name, language, text in BLOCK.findall(page.read_text(encoding="utf-8")):
-        if name:
-            (folder / name).write_text(text, encoding="utf-8")
-        elif language == "python":
-            (folder / "example.py").write_text(text, encoding="utf-8")
-            runpy.run_path(str(folder / "example.py"))
-        elif language == "sh":
-            for line in text.splitlines():
-                assert main(shlex.split(line)[1:]) == 0, line
+    """Save each named block, and run each other `python` or `sh` block, in order."""
+    for block in BLOCK.findall(page.read_text(encoding="utf-8")):
+        carry_out(*block, folder)
+
+
+def carry_out(name, language, text, folder):
+    if name:
+        (folder / name).write_text(text, encoding="utf-8")
+    elif language == "python":
+        (folder / "example.py").write_text(text, encoding="utf-8")
+        runpy.run_path(str(folder / "example.py"))
+    elif language == "sh":
+        for line in text.splitlines():
+            match shlex.split(line):
+                case ["python", script]:
+                    runpy.run_path(script, run_name="__main__")
+                case ["cat", file]:
+                    print(Path(file).read_text(encoding="utf-8"))
+                case [_, *words]:
+                    assert main(words) == 0, line
+
+
+def walk_through(page, folder, capsys):
+    """Follow a page whose `text` blocks are outputs. Return what each `sh` block printed."""
+    source, printed = page.read_text(encoding="utf-8"), []
+    for name, language, text in BLOCK.findall(source):
+        carry_out(name, language, text, folder)
+        if language == "sh":
+            captured = capsys.readouterr()
+            printed.append(captured.err + captured.out)
+        elif language == "text":
+            real = excerpt(printed[-1], like=text)
+            source = source.replace(f"```text\n{text}```", f"```text\n{real}```")
+    for shown, made in PICTURE.findall(source):
+        if REFRESH:
+            shutil.copy(folder / made, page.parent / shown)
+        with Image.open(page.parent / shown) as old, Image.open(folder / made) as new:
+            assert (old.format, old.size) == (new.format, new.size), made
+    if REFRESH:
+        page.write_text(source, encoding="utf-8")
+    return printed
+
+
+def excerpt(printed, like):
+    """The printed lines that `like` shows, in its order. Only their numbers may differ."""
+    remaining, found = iter(printed.splitlines()), ""
+    for line in like.splitlines():
+        form = NUMBER.sub("0", line).split()
+        alike = (x for x in remaining if NUMBER.sub("0", x).split() == form)
+        real = line if line == "..." else next(alike, None)
+        assert real is not None, f"the docs show {line!r}, but the output was:\n{printed}"
+        found += real.rstrip() + "\n"
+    return found
+
+
+def figure(name, printed):
+    return float(re.search(rf"^{name} +(\S+)", printed, re.M)[1])
 
 
 @pytest.fixture(autouse=True)
@@ -35,7 +102,65 @@ def elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def test_the_walk_through_swaps_in_a_gate_that_learns(root, tmp_path, capsys):
+def test_an_output_may_differ_from_the_docs_only_in_its_numbers():
+    printed = "frames 10\nreturn  -0.5\nsuccess 1\n"
+    assert excerpt(printed, like="...\nreturn 1\n") == "...\nreturn  -0.5\n"
+    for stale in ("reward 1\n", "success 1\nreturn 1\n"):
+        with pytest.raises(AssertionError, match="the docs show"):
+            excerpt(printed, like=stale)
+
+
+def test_walk_through_the_first_ten_minutes(root, tmp_path, capsys):
+    page = root / "docs" / "tutorials" / "first-steps.md"
+    talking, silent, analysis, radio, gated = walk_through(page, tmp_path, capsys)
+    assert figure("return", talking) > 0.95
+    assert figure("return", silent) < 0.43  # the best without messages is 0.40
+    assert max(figure("muted", analysis), figure("shuffled", analysis)) < 0.5
+    assert figure("door, after the cue +accuracy", analysis) > 0.8
+    # Four agents each send 32 values of 2 bits.
+    assert figure("return", radio) > 0.85 and figure("bits_per_step", radio) == 4 * 32 * 2
+    assert figure("return", gated) > 0.95
+    assert figure("send_rate", gated) == pytest.approx(0.1, abs=0.01)
+
+
+def test_walk_through_a_new_method(root, tmp_path, capsys):
+    page = root / "docs" / "tutorials" / "new-method.md"
+    trained, pruned, report, latex = walk_through(page, tmp_path, capsys)
+    assert figure("return", trained) > 0.9 and figure("return", pruned) > 0.8
+    assert figure("send_rate", pruned) < figure("send_rate", trained) < 0.6
+    means = tables(tmp_path / "study").runs.groupby("method")[["return", "bits_per_step"]].mean()
+    # The best without messages is 1/4 + 3/4 × 1/3.
+    assert means["return"]["silent"] < 0.55 and means["return"]["sparse"] > 0.9
+    assert means["bits_per_step"]["sparse"] < means["bits_per_step"]["commnet"] / 4
+    assert re.search(r"Sparse .* better$", report, re.M)
+    assert r"Sparse & \textbf" in latex and r"silent & \textbf" not in latex
+
+
+def test_walk_through_your_own_robots(root, tmp_path, monkeypatch, capsys):
+    for module in ("pettingzoo", "onnxscript"):
+        pytest.importorskip(module)
+    monkeypatch.syspath_prepend(tmp_path)
+    page = root / "docs" / "tutorials" / "own-robots.md"
+    trained, coded, lossy, muted, _, driven = walk_through(page, tmp_path, capsys)
+    assert figure("return", trained) > -2 and figure("return", muted) < -3
+    assert figure("return", coded) == pytest.approx(figure("return", trained), abs=0.2)
+    assert figure("return", coded) > figure("return", lossy) > figure("return", muted)
+    assert figure("mean return", driven) == pytest.approx(figure("return", coded), abs=0.2)
+
+    policy, config = api.load("runs/rovers", {"channel.bits": 4}, task="rovers:Rovers")
+    env = envs.make(config.task)
+    with torch.no_grad(), set_exploration_type(ExplorationType.DETERMINISTIC):
+        episode = TransformedEnv(env, policy.primer(env)).rollout(6, policy)[0]
+    agent = runpy.run_path("robot/agent.py")["Agent"]
+    team = [agent("robot", index) for index in range(3)]
+    for step in episode:
+        radio = {i: x.send(step[keys.OBSERVATION][i].numpy()) for i, x in enumerate(team)}
+        assert [len(payload) for payload in radio.values()] == [1, 1, 1]
+        actions = [x.act(radio) for x in team]
+        np.testing.assert_allclose(actions, step[keys.ACTION].clamp(-1, 1), atol=1e-4)
+
+
+def test_the_page_on_parts_swaps_in_a_gate_that_learns(root, tmp_path, capsys):
     page = root / "docs" / "own-parts.md"
     follow(page, tmp_path)
     summary = json.loads((tmp_path / "runs" / "rise" / "summary.json").read_text())
@@ -92,7 +217,8 @@ def test_the_page_on_tasks(root, tmp_path):
 
 
 def pages(root):
-    return {page: page.read_text("utf-8") for page in [root / "README.md", *root.glob("docs/*.md")]}
+    found = [root / "README.md", *root.glob("docs/**/*.md")]
+    return {page: page.read_text("utf-8") for page in found}
 
 
 def tiny(method, task):
@@ -143,12 +269,35 @@ def test_the_study_with_tables_expands(root, tmp_path):
 
 def test_links_lead_somewhere(root):
     for page, text in pages(root).items():
-        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        for file, anchor in re.findall(r"\]\((?!http)([^)# ]*)#?([^) ]*)[^)]*\)", text):
             target = page.parent / file if file else page
             assert target.exists(), (page, file)
             if anchor:
                 headings = re.findall(r"^#+ (.*)", target.read_text("utf-8").lower(), re.M)
                 assert anchor in [re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in headings]
+
+
+def test_everything_that_ships_has_a_reference(root):
+    text = pages(root)[root / "docs" / "references.md"]
+    families = {name.partition("/")[0] for name in envs.TASKS}
+    named = {*methods.shipped(), *names.LEARNERS, *families} - {"silent", *YARDSTICKS}
+    assert not [name for name in named if not re.search(rf"`{name}(/\*)?`", text)]
+
+
+@pytest.mark.slow
+def test_the_site_has_every_setting_and_component_and_loads_nothing_from_outside(root, tmp_path):
+    pytest.importorskip("mkdocstrings")
+    build = ["mkdocs", "build", "--strict", "--site-dir", tmp_path / "site"]
+    done = subprocess.run([sys.executable, "-m", *build], cwd=root, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    site = {path.stem: path.read_text("utf-8") for path in tmp_path.glob("site/**/*.html")}
+    for config in (resolve("tmc", "beacon"), resolve("ndq", "combat/3m")):
+        assert not [x for x, _, _ in walk(config) if f"<code>{x}</code>" not in site["settings"]]
+    missing = [
+        x for x in components.__all__ if f'id="commrl.components.{x}"' not in site["components"]
+    ]
+    assert not missing
+    assert not re.findall(r'(?:src|<link[^>]* href)="(?:http|//)[^"]*', "".join(site.values()))
 
 
 def test_the_tests_that_the_docs_name_exist(root):
