@@ -28,7 +28,8 @@ from commrl.core.devices import same_draws
 from commrl.core.errors import say_once
 
 Function = Callable[..., Sequence[Tensor]]
-Axes = Sequence[str | None]  # for each tensor, the name of its first size if that varies
+Axes = Sequence[str | None]
+"""For each tensor, a name for its first axis if that axis's size varies, and otherwise None."""
 _loaded: dict[Path, Function | None] = {}
 
 _OPTIONS = {
@@ -40,25 +41,45 @@ _OPTIONS = {
 
 
 def has_compiler() -> bool:
+    """Whether a C++ compiler is on the path."""
     return any(map(shutil.which, [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "cl"]))
 
 
 def compiled(
     name: str, identity: Any, make: Callable[[], Function], tensors: Sequence[Tensor], axes: Axes
 ) -> Function | None:
-    """The function that `make` returns, compiled; None if the machine cannot do that.
+    """Compile the function that `make` returns, or load it from the cache on disk.
 
-    It takes contiguous tensors like `tensors`, whose varying sizes are at least 2.
-    `identity` must differ wherever the function does: it names the file on disk.
+    Args:
+        name: The start of the cached file's name.
+        identity: A value whose `repr` changes whenever the function does. It is part of the
+            cache key.
+        make: Builds the function. It is called only if the cache lacks it.
+        tensors: Example inputs. Later inputs must be contiguous, with the same types and shapes.
+        axes: Which inputs may vary in their first size. Such a size must be at least 2.
+
+    Returns:
+        The compiled function, or None if this machine cannot compile it.
     """
     device = tensors[0].device
-    shapes = [(x.dtype, x.shape[axis is not None :]) for x, axis in zip(tensors, axes, strict=True)]
+    shapes = [
+        (x.dtype, x.shape if axis is None else x.shape[1:])
+        for x, axis in zip(tensors, axes, strict=True)
+    ]
     if device.type == "cuda":
-        chip: Any = torch.cuda.get_device_capability(device), device.index
+        processor: Any = torch.cuda.get_device_capability(device), device.index
     else:
-        chip = sorted(torch.cpu.get_capabilities().items())
-    facts = (identity, shapes, axes, _OPTIONS, chip, platform.platform(), torch.__version__)
-    digest = hashlib.sha256(repr(facts).encode()).hexdigest()[:24]
+        processor = sorted(torch.cpu.get_capabilities().items())
+    cache_key = (
+        identity,
+        shapes,
+        axes,
+        _OPTIONS,
+        processor,
+        platform.platform(),
+        torch.__version__,
+    )
+    digest = hashlib.sha256(repr(cache_key).encode()).hexdigest()[:24]
     path = user_cache_path("commrl") / f"{name}-{digest}.pt2"
     if path not in _loaded:
         _loaded[path] = _load(path, device, lambda: _build(path, make, tensors, axes))
@@ -68,8 +89,8 @@ def compiled(
 class Compiled:
     """`function(*tensors, fixed=fixed)`, compiled at its first call if the machine can.
 
-    The first `batched` tensors may change in their first size. `modules` holds all the code that it
-    runs: a change there compiles it anew.
+    The first `batched` tensors may vary in their first size. `modules` must hold all the code that
+    the function runs, since a change in their source is what invalidates the cached build.
     """
 
     def __init__(
@@ -95,7 +116,7 @@ class Compiled:
 
 
 def _load(path: Path, device: torch.device, build: Callable[[], None]) -> Function | None:
-    def opened_if_sound() -> Any:
+    def open_if_intact() -> Any:
         """A file that was cut short or damaged counts as absent."""
         try:
             with zipfile.ZipFile(path) as package:
@@ -104,10 +125,10 @@ def _load(path: Path, device: torch.device, build: Callable[[], None]) -> Functi
             return None
 
     try:
-        if (loader := opened_if_sound()) is None:
+        if (loader := open_if_intact()) is None:
             path.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(path.with_suffix(".lock")):
-                if (loader := opened_if_sound()) is None:  # another process may have built it
+                if (loader := open_if_intact()) is None:  # another process may have built it
                     build()
                     loader = internals.open_package(path, device)
     except Exception as error:  # compiling is a speed-up, never a requirement

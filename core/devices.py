@@ -21,12 +21,15 @@ HOSTS = {"cpu"}
 
 
 def on_host(device: torch.device) -> bool:
-    """Whether reading a value is free. Elsewhere it waits for the device, so shapes stay fixed."""
+    """Whether `device` is the CPU, where reading a tensor's value costs nothing.
+
+    On an accelerator a read waits for the device, so callers avoid value-dependent shapes there.
+    """
     return device.type in HOSTS
 
 
 def same_draws(device: torch.device) -> AbstractContextManager[None]:
-    """Put torch's generators back afterwards."""
+    """A context that restores torch's random generators, for the CPU and `device`, on exit."""
     return torch.random.fork_rng([device] if device.type == "cuda" else [])
 
 
@@ -49,7 +52,10 @@ def find_device(name: str | torch.device) -> torch.device:
 
 
 def require_room(setting: str, count: int, bytes_each: int, device: torch.device) -> None:
-    """Refuse `count` items that cannot fit in the device's memory, naming a count that would."""
+    """Raise `InputError` unless `count` items of `bytes_each` fit in the device's free memory.
+
+    The message names `setting`, and the largest count that would fit.
+    """
     free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else free_memory()
     if count * bytes_each > free:
         raise InputError(
@@ -59,18 +65,19 @@ def require_room(setting: str, count: int, bytes_each: int, device: torch.device
 
 
 def free_memory() -> int:
-    """In bytes, within any limit on this process or on its container or batch job."""
+    """The free bytes, within any limit on this process or on its container or batch job."""
     process, free = psutil.Process(), [psutil.virtual_memory().available]
     if sys.platform == "linux":
         used, most = process.memory_info(), process.rlimit(psutil.RLIMIT_AS)[0]
-        free += [most - used.vms] * (most != psutil.RLIM_INFINITY)
+        if most != psutil.RLIM_INFINITY:
+            free.append(most - used.vms)
         limits = _group_values("memory", "memory.max", "memory.limit_in_bytes")
         free += [int(limit) - used.rss for (limit,) in limits if limit.isdigit()]
     return max(0, min(free))
 
 
 def usable_cores() -> int:
-    """Within any quota on this container or batch job, and any share that a sweep has set."""
+    """The cores to use, within a container's or batch job's quota and any `share_cores` limit."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     quotas = _group_values("cpu", "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
     limits = [int(quota) // int(period) for quota, period in quotas if quota.isdigit()]
@@ -78,13 +85,16 @@ def usable_cores() -> int:
 
 
 def share_cores(count: int) -> None:
-    """This process is one of several, and may keep only this many cores busy."""
+    """Limit `usable_cores` to `count`, because this process runs beside others."""
     _shares.append(count)
 
 
 @functools.cache
 def _group_values(controller: str, file: str, *version_1: str) -> list[list[str]]:
-    """The words in a limit's files, for the process's control group and each of its parents."""
+    """Read a limit's files, for the process's control group and each of its parents.
+
+    `file` is the limit's name under cgroup v2, and `version_1` are its names under v1.
+    """
     found = []
     for line in _GROUPS.read_text().splitlines() if _GROUPS.exists() else []:
         _, controllers, path = line.split(":", 2)
@@ -93,8 +103,10 @@ def _group_values(controller: str, file: str, *version_1: str) -> list[list[str]
         own = Path(path.lstrip("/"))
         # A container sees its own group as the root, whatever path it is listed under.
         for group in (own, *own.parents):
-            names = version_1 if controllers else [file]
-            files = [_HIERARCHY / (controllers and controller) / group / name for name in names]
+            if controllers:
+                files = [_HIERARCHY / controller / group / name for name in version_1]
+            else:
+                files = [_HIERARCHY / group / file]
             if all(file.exists() for file in files):
                 found.append([word for file in files for word in file.read_text().split()])
     return found
@@ -102,7 +114,7 @@ def _group_values(controller: str, file: str, *version_1: str) -> list[list[str]
 
 @contextmanager
 def using_threads(count: int) -> Iterator[None]:
-    """Results depend on torch's thread count, so a run sets it rather than inherit it."""
+    """Set torch's thread count inside the context. Runs do so because results depend on it."""
     before = torch.get_num_threads()
     torch.set_num_threads(count)
     try:
@@ -112,10 +124,11 @@ def using_threads(count: int) -> Iterator[None]:
 
 
 def tune_memory_use() -> None:
-    """Suit the process to training, whose tensors are short-lived and ever change in size."""
+    """Tune glibc's allocator for training, which makes many short-lived tensors of varying size."""
     # By default glibc hands each update's memory back to the system, only to fault it in again.
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_TRIM_THRESHOLD, -1)
         mallopt(_M_MMAP_MAX, 0)
-        mallopt(_M_MXFAST, 0)  # its bins of small blocks would be emptied again for every tensor
+        # Turn off the fast bins, which each large allocation would otherwise consolidate.
+        mallopt(_M_MXFAST, 0)

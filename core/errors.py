@@ -1,4 +1,7 @@
-"""Errors that the command line shows as one message, with no traceback; and warnings."""
+"""The errors that commrl raises, and its warnings.
+
+The command line shows a `CommrlError` as one message, with no traceback.
+"""
 
 import functools
 import logging
@@ -7,7 +10,7 @@ from difflib import get_close_matches
 
 
 class CommrlError(Exception):
-    """A failure whose message tells the user all that they need."""
+    """The base of commrl's errors, whose messages name the cause without a traceback."""
 
 
 class InputError(CommrlError, ValueError):
@@ -15,7 +18,7 @@ class InputError(CommrlError, ValueError):
 
 
 class TaskError(CommrlError):
-    """An outside environment failed, or broke its own description."""
+    """An outside environment raised, hung, or returned something that its spaces do not allow."""
 
 
 class DivergedError(CommrlError, FloatingPointError):
@@ -23,7 +26,13 @@ class DivergedError(CommrlError, FloatingPointError):
 
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> InputError:
-    """Describe an unknown name, suggesting the nearest known one."""
+    """Build the error for an unknown name. The caller raises it.
+
+    Args:
+        kind: What the name should have been, such as "task".
+        name: The name that was given.
+        known: The valid names. The message suggests the nearest, or lists all if none is near.
+    """
     known = list(known)
     if nearest := get_close_matches(name, known, n=1, cutoff=0.5):
         return InputError(f"unknown {kind} {name!r}; did you mean {nearest[0]!r}?")
@@ -32,4 +41,5 @@ def unknown_name(kind: str, name: str, known: Iterable[str]) -> InputError:
 
 @functools.cache
 def say_once(text: str) -> None:
+    """Log a warning to the `commrl` logger, unless this process has logged that text before."""
     logging.getLogger("commrl").warning(text)

@@ -1,4 +1,4 @@
-"""Packages that come with an extra of commrl."""
+"""Importing optional dependencies."""
 
 import importlib
 from types import ModuleType
@@ -7,7 +7,7 @@ from commrl.core.errors import InputError
 
 
 def require(module: str, extra: str) -> ModuleType:
-    """Import `module`, or say how to install it."""
+    """Import `module`, or raise an `InputError` that says to install the given `extra`."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:

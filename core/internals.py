@@ -14,7 +14,7 @@ add_each = torch._foreach_add_
 
 
 def has_hooks(module: nn.Module) -> bool:
-    """Whether calling it does more than its `forward`."""
+    """Whether the module has hooks, or global forward hooks are registered."""
     return bool(
         module._forward_hooks
         or module._forward_pre_hooks
@@ -26,6 +26,7 @@ def has_hooks(module: nn.Module) -> bool:
 
 
 def hooks_of(module: nn.Module, before: bool) -> list[Any]:
+    """The module's forward pre-hooks if `before`, and otherwise its forward hooks."""
     return list((module._forward_pre_hooks if before else module._forward_hooks).values())
 
 
@@ -38,20 +39,24 @@ def written_by(operation: Any, args: Any, kwargs: Any) -> list[Tensor]:
 
 
 def require_compiler() -> None:
-    """This raises at once, where compiling would only after tracing."""
+    """Raise if there is no C++ compiler. Compiling would find that out only after tracing."""
     from torch._inductor.cpp_builder import get_cpp_compiler
 
     get_cpp_compiler()
 
 
 def write_package(program: Any, path: Path, options: dict[str, Any]) -> None:
+    """Compile an exported program with AOTInductor, into the file `path`."""
     torch._inductor.aoti_compile_and_package(
         program, package_path=str(path), inductor_configs=options
     )
 
 
 def open_package(path: Path, device: torch.device) -> Any:
-    """The public loader first spends 2 s on trial compilations to name the processor."""
-    # Otherwise each call would wait on an event, which a CUDA graph cannot hold.
+    """Load a compiled package.
+
+    torch's public loader would first spend 2 s on trial compilations to identify the processor.
+    """
+    # A multi-threaded runner waits on an event at each call, which a CUDA graph cannot capture.
     single_threaded = device.type == "cuda"
     return torch._C._aoti.AOTIModelPackageLoader(str(path), "model", single_threaded, 1, -1)

@@ -1,4 +1,7 @@
-"""Environments as `[blocks, ..., lanes]`. With that axis last, a rule's loops are vectorised."""
+"""A batch layout for compiled rules: `[blocks, ..., lanes]` in place of `[B, ...]`.
+
+A lane is one environment. With those on the last axis, the compiler vectorises across environments.
+"""
 
 from collections.abc import Sequence
 
@@ -9,7 +12,11 @@ LANES = 16  # floats in the widest CPU vector
 
 
 def in_lanes(rows: Tensor, compiled: bool) -> Tensor:
-    """[B, ...] -> [blocks, ..., lanes]. Compiled rules take two or more blocks of `LANES`."""
+    """`[B, ...]` -> `[blocks, ..., lanes]`.
+
+    Uncompiled rules get one block. Compiled rules need two or more blocks of `LANES`, so the batch
+    is padded with copies of its first row.
+    """
     lanes = LANES if compiled else len(rows)
     if compiled and (missing := max(-len(rows) % lanes, 2 * lanes - len(rows))):
         rows = torch.cat([rows, rows[:1].expand(missing, *rows.shape[1:])])
@@ -17,15 +24,15 @@ def in_lanes(rows: Tensor, compiled: bool) -> Tensor:
 
 
 def lanes_second(*results: Tensor) -> list[Tensor]:
-    """How a rule returns its results, so that `as_rows` need not copy them."""
+    """Move each result's lanes to axis 1. Rules do this last, so that `as_rows` need not copy."""
     return [value.movedim(-1, 1).contiguous() for value in results]
 
 
 def as_rows(results: Sequence[Tensor], count: int) -> list[Tensor]:
-    """[blocks, lanes, ...] -> [count, ...]."""
+    """`[blocks, lanes, ...]` -> `[count, ...]`, which drops any padding."""
     return [value.flatten(0, 1)[:count] for value in results]
 
 
 def flag(condition: Tensor) -> Tensor:
-    """As 0 or 1. Compiled code stores booleans one at a time, and floats a vector at a time."""
+    """A condition as a float, 0 or 1. Compiled code vectorises stores of floats, not of bools."""
     return condition.float()

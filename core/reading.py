@@ -1,4 +1,4 @@
-"""Which settings were given and never read. Nothing lists what reads what: it is observed."""
+"""Finding the settings that a user gave and that had no effect, by recording which are read."""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
@@ -14,13 +14,14 @@ _current: ContextVar["Reads | None"] = ContextVar("reads", default=None)
 
 
 class UnreadError(InputError):
-    """Settings that would have had no effect."""
+    """Settings were given that nothing reads, so they would have had no effect."""
 
     def __init__(self, names: Iterable[str], reader: str) -> None:
         *others, last = names = sorted(names)
         listed = f"{', '.join(others)} and {last} were" if others else f"{last} was"
-        own = any(name.startswith("own.") for name in names)
-        hint = " A recipe must read its own by the first update; check the spelling." * own
+        hint = ""
+        if any(name.startswith("own.") for name in names):
+            hint = " A recipe must read its own by the first update; check the spelling."
         super().__init__(
             f"{listed} given, but {reader} never reads {'them' if others else 'it'}. Remove what "
             f"has no effect, or add the setting that turns it on.{hint}"
@@ -28,7 +29,7 @@ class UnreadError(InputError):
 
 
 class Reads:
-    """Inside `with`, this notes which of the `given` names are read from `settings`."""
+    """A context that records which of the `given` dotted names are read from `settings`."""
 
     def __init__(self, settings: Any, given: Iterable[str]) -> None:
         sections = {id(value): f"{name}." for name, value in vars(settings).items()}
@@ -59,6 +60,7 @@ class Reads:
 
 
 def note(section: Any, names: Iterable[str]) -> None:
+    """Record that these fields of a settings object were read, if a `Reads` is active."""
     if (reads := _current.get()) is not None:
         reads.note(section, names)
 
@@ -71,7 +73,7 @@ def mark_unread(name: str) -> None:
 
 @contextmanager
 def unrecorded() -> Iterator[None]:
-    """For checks and records, which look at settings without giving them any effect."""
+    """A context in which reads are not recorded, for code that only checks or stores settings."""
     token = _current.set(None)
     try:
         yield
@@ -80,7 +82,10 @@ def unrecorded() -> Iterator[None]:
 
 
 def builds_part(build: Callable[P, T]) -> Callable[P, T]:
-    """What `build` reads counts only if its module is used, since a recipe may swap it out."""
+    """Decorate a function that builds a part from settings.
+
+    What it reads counts only if the part stays in the policy, since a recipe may swap it out.
+    """
 
     @functools.wraps(build)
     def built(*arguments: P.args, **options: P.kwargs) -> T:

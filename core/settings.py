@@ -25,15 +25,26 @@ _KINDS = {
 
 
 class Flag(str):
-    """A value as typed on a command line, where text has no quotes to tell it from a number."""
+    """A value from a command line, still to be parsed.
+
+    A plain `str` given to a setting of type `Any` stays text. A `Flag` goes through `read_flag`.
+    """
 
 
 def setting(
     default: Any, help: str, low: float = -math.inf, high: float = math.inf, *, late: bool = False
 ) -> Any:
-    """Declare a dataclass field with its help text and its inclusive range.
+    """Declare a field of a `Settings` dataclass.
 
-    A `late` one may also be changed when a trained team is evaluated, attacked or exported.
+    Annotate the field as `bool`, `int`, `float`, `str`, a `Literal` of strings, or a union of these
+    and None. A field of type `Any` is not checked.
+
+    Args:
+        default: The value unless another is given.
+        help: The text that `--help` shows.
+        low: The lowest number allowed, inclusive.
+        high: The highest number allowed, inclusive.
+        late: Whether it may also change when a trained team is evaluated, attacked or exported.
     """
     metadata = {"help": help, "range": (low, high), "late": late}
     return dataclasses.field(default=default, metadata=metadata)
@@ -41,7 +52,19 @@ def setting(
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
-    """Base of frozen settings. Each `setting` is checked once, when the object is made."""
+    """The base class of frozen, checked settings.
+
+    Each `setting` is checked against its type and range when the object is made, and a bad value
+    raises `InputError`. A field that holds another `Settings` is a section, whose settings have
+    dotted names such as `gate.rate`.
+
+    Example:
+        ```python
+        @dataclass(frozen=True, kw_only=True)
+        class Own(Settings):
+            width: int = setting(8, "values in a message", 1, 64)
+        ```
+    """
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -57,7 +80,10 @@ class Settings:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class OpenSettings(Settings):
-    """Settings that gain a field for any name that `override` is given."""
+    """Settings that accept any name, such as the options of an outside task.
+
+    `override` adds an unchecked field for each new name, up to `MAX_OPTIONS` fields in all.
+    """
 
 
 S = TypeVar("S", bound=Settings)
@@ -65,7 +91,7 @@ S = TypeVar("S", bound=Settings)
 
 @reading.unrecorded()
 def as_record(settings: Settings) -> dict[str, Any]:
-    """Nested dictionaries, to be stored or shown."""
+    """Convert settings to nested dictionaries, to be stored or shown."""
     return dataclasses.asdict(settings)
 
 
@@ -87,7 +113,7 @@ def walk(settings: Settings, prefix: str = "") -> Iterator[tuple[str, Any, str]]
 def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Turn `{"gate": {"rate": 1}}` into `{"gate.rate": 1}`; hyphens count as underscores.
 
-    A table below that is a value, such as one for a task's own `config`, and stays as it is.
+    Only sections are flattened. A mapping inside one, such as `env.config`, is a setting's value.
     """
     flat = {}
     for name, value in nested.items():
@@ -99,11 +125,21 @@ def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 @reading.unrecorded()
 def override(settings: S, changes: Mapping[str, Any], prefix: str = "") -> S:
-    """Copy `settings` with `changes`, given by dotted name. Text is read as the field's type."""
+    """Return a copy of `settings` with some values changed.
+
+    Args:
+        settings: The settings to start from.
+        changes: New values by dotted name, such as `{"gate.rate": 0.1}`. Text is parsed as the
+            field's type, so "1e6" is a valid `int` and "none" is None.
+        prefix: What the names start with if `settings` is a section, such as "gate.".
+
+    Raises:
+        InputError: A name is unknown, or a value has the wrong type or is out of range.
+    """
     if isinstance(settings, OpenSettings):
-        changes = _gathered(settings, changes, prefix)
+        changes = _merge_entries(settings, changes, prefix)
     open_sections = tuple(f"{k}." for k, v in vars(settings).items() if isinstance(v, OpenSettings))
-    settings = _opened(settings, changes, prefix)
+    settings = _with_new_fields(settings, changes, prefix)
     known = [name for name, _, _ in walk(settings, prefix)]
     for name in changes:
         if name not in known and not name.startswith(open_sections):
@@ -125,13 +161,13 @@ def override(settings: S, changes: Mapping[str, Any], prefix: str = "") -> S:
 
 
 def checked_as(settings: Settings, field: str, given: Any, name: str) -> Any:
-    """`given` as that field would take it, called `name` in any error."""
+    """Check and convert `given` as a value of `field`, and call it `name` in any error."""
     found = settings.__dataclass_fields__[field]
     return _checked(found, _hint(settings, found), given, name)
 
 
-def _gathered(settings: Settings, changes: Mapping[str, Any], prefix: str) -> dict[str, Any]:
-    """`env.config.lanes` is an entry in the table `env.config`."""
+def _merge_entries(settings: Settings, changes: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    """Merge names such as `env.config.lanes` into the mapping that `env.config` holds."""
     gathered: dict[str, Any] = {}
     for name in sorted(changes, key=lambda name: name.count(".")):
         option, *path = name.removeprefix(prefix).split(".")
@@ -147,7 +183,8 @@ def _with_entry(table: Any, path: list[str], value: Any) -> Any:
     return {**table, path[0]: _with_entry(table.get(path[0]), path[1:], value)}
 
 
-def _opened(settings: Any, names: Iterable[str], prefix: str) -> Any:
+def _with_new_fields(settings: Any, names: Iterable[str], prefix: str) -> Any:
+    """Give an `OpenSettings` a field for each of `names` that it lacks."""
     if not isinstance(settings, OpenSettings):
         return settings
     values, asked = vars(settings), {name.removeprefix(prefix) for name in names}
@@ -206,7 +243,7 @@ def _checked(field: dataclasses.Field, hint: Any, given: Any, name: str) -> Any:
 
 
 def read_flag(text: str) -> Any:
-    """JSON, a keyword or a number such as .5; anything else, such as 007, is text."""
+    """Parse JSON, a keyword or a number such as .5. Anything else, such as 007, stays text."""
     try:
         return json.loads(text)
     except ValueError:
