@@ -11,7 +11,7 @@ __all__ = ["TASKS", "TaskEnv", "default_options", "make"]
 
 
 def __getattr__(name: str) -> Any:
-    # On demand, so that an outside environment's worker process starts without torch.
+    # Imports are lazy, so that an outside environment's worker process starts without torch.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.catalog"), name)

@@ -45,10 +45,17 @@ TASKS: dict[str, tuple[type[Task], Settings]] = {
     },
     **{f"combat/{name}": (Combat, options) for name, options in battle.PRESETS.items()},
 }
+"""The built-in tasks by name, each as its class and its default options.
+
+`make` also takes any other `foraging/ID`, and outside tasks.
+"""
 
 
 def default_options(name: str) -> Settings:
-    """The options that the named task has unless told otherwise."""
+    """Return the default options of the named task, or raise `InputError` if there is none.
+
+    For an outside task these are only commrl's own options, such as `commrl_horizon`.
+    """
     return OutsideOptions() if finding.is_outside(name) else _built_in(name)[1]
 
 
@@ -72,9 +79,20 @@ def make(
 ) -> TaskEnv:
     """Build `num_envs` copies of a task as one batched TorchRL environment.
 
-    `name` may also be a class or a function that makes an outside task.
-    With `compact`, tasks that have wide one-hot observations give them as index and value.
-    With `positions`, the agents' places are given too, for a channel with a range.
+    Args:
+        name: A built-in task such as "beacon", an outside one such as "vmas/navigation" or
+            "my_module:make_env", or a class or function that makes an outside one.
+        num_envs: The batch size.
+        seed: The seed of the environment's own random generator.
+        device: Where its tensors are.
+        compact: Give sparse observations as index and value, if the task supports that. See
+            `commrl.core.compact`.
+        positions: Also give `agents/position`, which a channel with a range needs.
+        **options: The task's options, such as `vision=2`. An outside task's go to its factory.
+
+    Raises:
+        InputError: The task, an option or the device is unknown, or a value is not allowed.
+        TaskError: An outside task failed while it was being made or tried out.
     """
     chosen = override(default_options(name := finding.name_of(name)), options)
     if not isinstance(num_envs, int) or not 1 <= num_envs <= MAX_ENVS:
@@ -84,6 +102,7 @@ def make(
 
 
 def build_task(name: str, options: Settings, device: str | torch.device) -> Task:
+    """Build the named task's rules, or the adapter for an outside task."""
     if isinstance(options, OutsideOptions):
         return building.build(name, options, find_device(device))
     return _built_in(name)[0](options, find_device(device))

@@ -21,7 +21,32 @@ from commrl.envs.tasks.base import CompactTask, Task, World
 
 
 class TaskEnv(EnvBase):
-    """`num_envs` copies of a task, stepped together. Honours `_reset` and `_step` masks."""
+    """`num_envs` copies of a task, stepped together as one TorchRL environment.
+
+    `commrl.envs.make` builds one by name. Its keys are those of `commrl.core.keys`, and it honours
+    TorchRL's `_reset` and `_step` masks. Below, `B` is `num_envs` and `N` is `n_agents`. A `mask`
+    is a bool tensor `[B]` or `[B, 1]`, True for the environments that a call applies to; None
+    means all.
+
+    Args:
+        task: The rules.
+        num_envs: The batch size.
+        seed: The seed of `generator`.
+        compact: Give observations as index and value, if the task can and there is no `fault`.
+        positions: Also give `agents/position`.
+        fault: A failure to apply to some agents.
+
+    Attributes:
+        task: The rules, which also tell the kind of action, as in `task.continuous`.
+        n_agents: The number of agent slots.
+        n_actions: The width of the action mask: the number of discrete actions, summed over the
+            parts of a multi-discrete one, or of values in a continuous one.
+        obs_size: The number of values in one agent's full observation.
+        horizon: The most steps in an episode.
+        teams: Each agent's team, counted from 0.
+        world: The current state of all environments, as tensors `[B, ...]`.
+        generator: The source of the task's random numbers.
+    """
 
     def __init__(
         self,
@@ -36,8 +61,8 @@ class TaskEnv(EnvBase):
         super().__init__(device=task.device, batch_size=[num_envs])
         self.task, self._positions, self.fault = task, positions, fault
         compact = compact and fault is None
-        self.window: int | None = None  # steps in training's collections; None: whole episodes
-        # Told of each step's action and mask, and of each reset's mask.
+        self.window: int | None = None  # steps in a collection, or None for whole episodes
+        # Called with (action, mask) before each step, and with (None, mask) before each reset.
         self.on_call: Callable[[Tensor | None, Tensor | None], None] | None = None
         self.n_agents, self.n_actions = task.n_agents, task.n_actions
         self.teams: list[int] = task.team_of_each_agent()
@@ -46,36 +71,41 @@ class TaskEnv(EnvBase):
         width = 2 * self._compact_task.entries if self._compact_task else task.obs_size
         require_room("num_envs", num_envs, 16 * task.n_agents * width, task.device)
         self.generator = torch.Generator(task.device).manual_seed(seed)
-        self.world = self._started(num_envs, None)
+        self.world = self._new_world(num_envs, None)
         self._set_seed(seed)
         self._make_specs()
 
     def set_progress(self, progress: float) -> None:
-        """Move the task's curriculum, if it has one, to this share of a run's schedule."""
+        """Move the task's curriculum, if it has one, to `progress`, from 0 to 1."""
         self.task.set_progress(progress)
 
     def rows_kept(self, max_steps: int | None = None) -> int:
-        """The rows to make room for in each environment's part of a collection."""
+        """The length of the time axis to allocate for a collection, with its final observation."""
         return self.window + 1 if self.window else self.task.steps_kept(max_steps)
 
     def rand_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
-        """A legal action for each agent, chosen uniformly."""
+        """Write a uniformly random legal action for each agent into `tensordict`, or a new one."""
         legal, task = self.task.legal(self.world), self.task
-        luck = torch.rand_like(legal, dtype=torch.float)
-        action = 2 * luck - 1 if task.continuous else choices.best(luck + legal, task.action_parts)
+        uniform = torch.rand_like(legal, dtype=torch.float)
+        action = (
+            2 * uniform - 1 if task.continuous else choices.best(uniform + legal, task.action_parts)
+        )
         if tensordict is None:
             tensordict = self.full_action_spec.zero()
         return tensordict.set(keys.ACTION, action)
 
     def close(self, *, raise_if_closed: bool = True) -> None:
+        """Release an outside task's simulators and worker processes."""
         self.task.close()
 
     def state_dict(self) -> dict[str, Any]:
+        """The generator's state and the world. An outside simulator's own state is not included."""
         generator = self.generator.get_state()
         return {"device": self.device.type, "generator": generator, "world": dict(self.world)}
 
-    def load_state_dict(self, state: dict[str, Any], **torchs_options: Any) -> None:
-        if not state:  # which is what TorchRL's collectors save
+    def load_state_dict(self, state: dict[str, Any], **unused: Any) -> None:
+        """Restore what `state_dict` returned, which may come from another kind of device."""
+        if not state:  # TorchRL's collectors save an empty state for an environment
             return
         if state["device"] == self.device.type:
             self.generator.set_state(state["generator"])
@@ -88,7 +118,7 @@ class TaskEnv(EnvBase):
         if seed is not None:
             self.generator.manual_seed(seed)
 
-    def _started(self, num_envs: int, previous: World | None) -> World:
+    def _new_world(self, num_envs: int, previous: World | None) -> World:
         world = {
             "step": torch.zeros(num_envs, dtype=torch.long, device=self.device),
             "terminated": torch.zeros(num_envs, dtype=torch.bool, device=self.device),
@@ -100,22 +130,23 @@ class TaskEnv(EnvBase):
         return self.restart(None if tensordict is None else tensordict.get("_reset", None))
 
     def restart(self, mask: Tensor | None = None) -> TensorDictBase:
-        """Begin new episodes where `mask` is True, and show every environment."""
+        """Begin new episodes where `mask` is True, and return `outputs` for all environments."""
         self.begin(mask)
         return self.outputs()
 
     def begin(self, mask: Tensor | None = None) -> None:
-        """`restart`, with nothing shown."""
+        """Begin new episodes where `mask` is True, without computing observations."""
         if self.on_call:
             self.on_call(None, mask)
         self.task.select_envs(mask)
         if (rows := self._rows(mask)) is None:
-            self._adopt(self._started(self.batch_size[0], self.world), mask)
+            self._update_world(self._new_world(self.batch_size[0], self.world), mask)
         else:
-            self._adopt_rows(self._started(len(rows), self.world), rows)
+            self._update_rows(self._new_world(len(rows), self.world), rows)
 
     def maybe_reset(self, tensordict: TensorDictBase) -> TensorDictBase:
-        # TorchRL's own would merge old and new, which takes longer than a step.
+        """Reset the environments that are done, and update `tensordict` in place."""
+        # TorchRL's version merges the old and new tensordicts, which takes longer than a step.
         done = tensordict[keys.DONE]
         return tensordict.update(self.restart(done)) if done.any() else tensordict
 
@@ -123,39 +154,44 @@ class TaskEnv(EnvBase):
         return self.advance(tensordict.get(keys.ACTION), tensordict.get("_step", None))
 
     def advance(self, action: Tensor, mask: Tensor | None = None) -> TensorDictBase:
-        """What `step` puts under "next", without TorchRL's bookkeeping or its waits for a GPU."""
+        """Take a step, and return what `step` would put under "next".
+
+        This skips TorchRL's bookkeeping and its waits for a GPU. `action` is `[B, N]` if discrete,
+        `[B, N, parts]` if multi-discrete, or `[B, N, n_actions]` in [-1, 1] if continuous.
+        Environments where `mask` is False do not change, and get a reward of zero.
+        """
         reward = self.move(action, mask)
         return self._nested(self.flat() | {keys.REWARD: reward})
 
     def move(self, action: Tensor, mask: Tensor | None = None) -> Tensor:
-        """`advance`, with only the reward shown: [B, N, 1]."""
+        """Take a step as `advance` does, but return only the reward, `[B, N, 1]`."""
         self._check(action)
         if self.on_call:
             self.on_call(action, mask)
         if self.fault:
-            action = self.fault.obeyed(action, self.task, self.world)
+            action = self.fault.effective_action(action, self.task, self.world)
         noise = self.task.draw(len(action), self.generator)
         self.task.select_envs(mask)
         if (rows := self._rows(mask)) is None:
             changes, reward = self.task.step(self.world, action, noise)
-            self._adopt(changes | {"step": self.world["step"] + 1}, mask)
+            self._update_world(changes | {"step": self.world["step"] + 1}, mask)
             if mask is not None:
                 reward = reward * mask.view(-1, 1)
         else:
-            world, noise = _taken(self.world, rows), _taken(noise, rows)
+            world, noise = _select_rows(self.world, rows), _select_rows(noise, rows)
             changes, reward = self.task.step(world, action.index_select(0, rows), noise)
-            self._adopt_rows(changes | {"step": world["step"] + 1}, rows)
+            self._update_rows(changes | {"step": world["step"] + 1}, rows)
             reward = reward.new_zeros(action.shape).index_copy_(0, rows, reward)
         return reward.unsqueeze(-1)
 
     def _rows(self, mask: Tensor | None) -> Tensor | None:
-        """The chosen environments, if it pays to leave the others out."""
+        """The indices where `mask` is True, or None if it is cheaper to compute every row."""
         if mask is None or not (self.task.skips_idle and on_host(mask.device)):
             return None
         rows = mask.flatten().nonzero().squeeze(1)
         return rows if len(rows) else None
 
-    def _adopt_rows(self, changes: World, rows: Tensor) -> None:
+    def _update_rows(self, changes: World, rows: Tensor) -> None:
         changes = {name: self.world[name].index_copy(0, rows, new) for name, new in changes.items()}
         self.world = self.world | changes
 
@@ -169,7 +205,7 @@ class TaskEnv(EnvBase):
             if int(low) < 0 or int(high) >= spec.n:
                 raise InputError(f"{name} must be in [0, {spec.n - 1}]")
 
-    def _adopt(self, changes: World, mask: Tensor | None) -> None:
+    def _update_world(self, changes: World, mask: Tensor | None) -> None:
         if mask is not None:
             changes = {
                 name: value.where(mask.view(-1, *[1] * (value.ndim - 1)), self.world[name])
@@ -178,7 +214,7 @@ class TaskEnv(EnvBase):
         self.world = self.world | changes
 
     def outputs(self) -> TensorDictBase:
-        """What every environment shows now."""
+        """The current observations, masks, state and end flags, with batch size `[B]`."""
         return self._nested(self.flat())
 
     def _nested(self, flat: dict[Key, Any]) -> TensorDictBase:
@@ -187,7 +223,7 @@ class TaskEnv(EnvBase):
         return TensorDict(flat, self.batch_size, self.device)
 
     def flat(self) -> dict[Key, Any]:
-        """`shown`, as a plain dictionary. A tensordict takes as long to make as a small step."""
+        """`outputs` as a plain dictionary, which is much cheaper to make than a tensordict."""
         # TorchRL writes into what it is given, so no output may share memory with the world.
         world, task = self.world, self.task
         shape = (*self.batch_size, self.n_agents)
@@ -215,7 +251,7 @@ class TaskEnv(EnvBase):
             keys.TRUNCATED: done ^ terminated,
         }
         if self.fault:
-            self.world = world | self.fault.show(flat, world)
+            self.world = world | self.fault.apply(flat, world)
         if self._positions:
             flat[keys.POSITION] = task.positions(world)
         if task.medium:
@@ -234,14 +270,14 @@ class TaskEnv(EnvBase):
         sample = self.outputs()
         ends = (keys.DONE, keys.TERMINATED, keys.TRUNCATED)
         self.done_spec = _spec_like(sample.select(*ends))
-        # One agent's end is an observation: as a done key, TorchRL would reset on it.
+        # An agent's own `terminated` is an observation. As a done key, it would trigger resets.
         spec = _spec_like(sample.exclude(*ends))
         spec[keys.TEAM] = Categorical(max(self.teams) + 1, shape, device=device)
         if self.task.bounded_state:
             high = self.task.state_high
             spec[keys.STATE] = Bounded(0, high, sample[keys.STATE].shape, device=device)
         self.observation_spec = spec
-        self.step_bytes: int = sample.bytes() // batch[0]  # that one environment shows
+        self.step_bytes: int = sample.bytes() // batch[0]  # of one environment's outputs
 
         def per_agent(key: tuple[str, str], leaf: Any) -> Composite:
             group = Composite({key[1]: leaf}, shape=shape, device=device)
@@ -259,7 +295,7 @@ class TaskEnv(EnvBase):
         self.reward_spec = per_agent(keys.REWARD, Unbounded((*shape, 1), device=device))
 
 
-def _taken(world: World, rows: Tensor) -> World:
+def _select_rows(world: World, rows: Tensor) -> World:
     return {name: value.index_select(0, rows) for name, value in world.items()}
 
 

@@ -23,6 +23,8 @@ Region = tuple[tuple[float, float], ...]
 
 @dataclass(frozen=True, kw_only=True)
 class Unit(Settings):
+    """One kind of unit. `env.units` may set any of these fields."""
+
     health: float = setting(1.0, "hit points", 1, 1e5)
     shield: float = setting(0.0, "points that take damage first, and grow back", 0, 1e5)
     armour: float = setting(0.0, "taken off what each hit does to health", 0, 1e5)
@@ -57,13 +59,15 @@ class Unit(Settings):
             raise InputError("a unit may have damage or healing, but not both")
 
     @property
-    def stands_alone(self) -> bool:
-        """Whether a side of such units could win."""
+    def can_win_alone(self) -> bool:
+        """Whether it can attack and survive doing so, so that a side of such units could win."""
         return bool(self.damage) and not self.blast
 
 
 @dataclass(frozen=True, kw_only=True)
 class CombatOptions(Settings):
+    """The options that define a battle. Each built-in map is one set of them."""
+
     allies: str = setting("", "the agents, as in '2 stalker, 3 zealot'")
     enemies: str = setting("", "the scripted side, in the same form")
     mix: str = setting("", f"what a {DRAWN} unit is, with weights, as in '9 marine, 1 medivac'")
@@ -98,9 +102,9 @@ class Army:
     """One side's kinds of unit, in the order listed, and how its slots are filled."""
 
     kinds: Mapping[str, Unit]
-    fixed: tuple[int, ...]  # the kinds of the first slots
-    drawn: int  # slots after those
-    weights: tuple[float, ...]  # of each kind, in a draw
+    fixed: tuple[int, ...]  # the index of the kind in each of the first slots
+    drawn: int  # the number of further slots, whose kinds are drawn for each episode
+    weights: tuple[float, ...]  # each kind's weight in that draw
 
     def __len__(self) -> int:
         return len(self.fixed) + self.drawn
@@ -134,6 +138,7 @@ PRESETS = {name: CombatOptions(**_DATA["plain"] | own) for name, own in _MAPS.it
 
 
 def read_armies(options: CombatOptions) -> tuple[Army, Army]:
+    """Parse and check the options that describe the allies and the enemies."""
     known = _read_units(read_tables("units", options.units, MAX_UNITS), UNITS)
     return _army("allies", options, known), _army("enemies", options, known)
 
@@ -144,7 +149,7 @@ def _army(option: str, options: CombatOptions, known: Mapping[str, Unit]) -> Arm
         raise InputError(f"env.{option} has {total:,} units, over the limit of {MAX_UNITS}")
     drawn = counts.pop(DRAWN, 0)
     mix = _counted("mix", options.mix, known) if drawn else {}
-    if mix and not any(known[name].stands_alone for name in mix):
+    if mix and not any(known[name].can_win_alone for name in mix):
         raise InputError("env.mix needs a kind that can attack and live")
     kinds = {name: known[name] for name in [*counts, *mix]}
     if all(unit.healing for unit in kinds.values()):

@@ -1,4 +1,4 @@
-"""SMAC's side of a step: observations, masks, state and reward."""
+"""What SMAC's interface reports after a step: observations, masks, state and reward."""
 
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ KILL_REWARD, WIN_REWARD, BEST_RETURN = 10.0, 200.0, 20.0
 
 
 class Outcome(NamedTuple):
-    """Each is [blocks, lanes, ...], and float."""
+    """The results of a step, each a float tensor `[blocks, lanes, ...]`."""
 
     units: Tensor
     observation: Tensor
@@ -35,7 +35,7 @@ def outcome(
     *,
     fixed: Shape,
 ) -> list[Tensor]:
-    """An `Outcome`, from the stacked `Units` on either side of a step."""
+    """Compute an `Outcome` from the stacked `Units` before and after a step."""
     earlier, units = Units(*before.unbind(1)), Units(*after.unbind(1))
     own = Stats(*stats.unbind(1))
     allies = fixed.allies
@@ -58,13 +58,14 @@ def outcome(
 
 
 def _result(before: Units, now: Units, own: Stats, shape: Shape) -> tuple[Tensor, Tensor, Tensor]:
+    """The reward, whether the battle is over, and whether the allies have won."""
     allies = shape.allies
-    fall = before.health + before.shield - now.health - now.shield
+    damage_taken = before.health + before.shield - now.health - now.shield
     killed = flag(before.health > 0) - flag(now.health > 0)
     fighting = now.health * flag(own.healing == 0)
     lost, beaten = flag(fighting[:, :allies].sum(1) <= 0), flag(fighting[:, allies:].sum(1) <= 0)
     won = beaten * (1 - lost)
-    earned = (fall + KILL_REWARD * killed)[:, allies:].sum(1)
+    earned = (damage_taken + KILL_REWARD * killed)[:, allies:].sum(1)
     # SMAC takes the absolute value, which pays for an enemy's healing too.
     earned = (earned.clamp(min=0) if shape.smacv2 else earned.abs()) + WIN_REWARD * won
     most = WIN_REWARD + (own.health + own.shield + KILL_REWARD)[:, allies:].sum(1)
@@ -72,7 +73,7 @@ def _result(before: Units, now: Units, own: Stats, shape: Shape) -> tuple[Tensor
 
 
 def _legal(units: Units, own: Stats, open_cells: Tensor, reach: Tensor, shape: Shape) -> Tensor:
-    """[blocks, A, actions, lanes]."""
+    """The action mask, `[blocks, allies, actions, lanes]`, for targets within `reach`."""
     allies, targets, living = shape.allies, shape.actions - FIRST_TARGET, flag(units.health > 0)
     x, y, alive = units.x[:, :allies], units.y[:, :allies], living[:, :allies]
     moves = []
@@ -94,10 +95,10 @@ def _legal(units: Units, own: Stats, open_cells: Tensor, reach: Tensor, shape: S
     return torch.cat([torch.stack([1 - alive, alive, *moves], 2), aims], 2)
 
 
-def _body(units: Units, own: Stats, shape: Shape, enemy: bool) -> list[Tensor]:
-    """One side's health, shield and type, as [blocks, side, lanes] each."""
+def _unit_features(units: Units, own: Stats, shape: Shape, enemy: bool) -> list[Tensor]:
+    """One side's health, shield and type, each `[blocks, side, lanes]`."""
     side = slice(shape.allies, None) if enemy else slice(shape.allies)
-    shields = [units.shield / own.shield.clamp(min=1e-6)] * shape.shields[enemy]
+    shields = [units.shield / own.shield.clamp(min=1e-6)] if shape.shields[enemy] else []
     kinds = [flag(own.kind == kind).expand_as(units.x) for kind in range(shape.type_bits)]
     return [value[:, side] for value in (units.health / own.health, *shields, *kinds)]
 
@@ -113,12 +114,16 @@ def _observation(units: Units, own: Stats, legal: Tensor, shape: Shape) -> Tenso
         features = [first, apart / sight, dx / sight, dy / sight, *body]
         return torch.stack([seen * feature for feature in features], 3).flatten(2, 3)
 
-    foes = [units.x[:, allies:], units.y[:, allies:], *_body(units, own, shape, enemy=True)]
+    foes = [
+        units.x[:, allies:],
+        units.y[:, allies:],
+        *_unit_features(units, own, shape, enemy=True),
+    ]
     flags = legal[:, :, FIRST_TARGET : FIRST_TARGET + foes[0].shape[1]]
-    mine = _body(units, own, shape, enemy=False)
+    mine = _unit_features(units, own, shape, enemy=False)
     rank = torch.arange(allies, device=x.device)
     others = rank[:-1] + (rank[:-1] >= rank[:, None])
-    place = [units.x[:, :allies] / SIDE, units.y[:, :allies] / SIDE] * shape.smacv2
+    place = [units.x[:, :allies] / SIDE, units.y[:, :allies] / SIDE] if shape.smacv2 else []
     before_type = len(mine) - shape.type_bits
     itself = [*mine[:before_type], *place, *mine[before_type:]]
     parts = [
@@ -135,7 +140,8 @@ def _state(units: Units, own: Stats, shape: Shape) -> list[Tensor]:
     charge = units.cooldown / (TICK * own.cooldown_scale).where(own.healing == 0, ENERGY_CAP)
     sides = []
     for enemy, side in enumerate([slice(shape.allies), slice(shape.allies, None)]):
-        health, *rest = _body(units, own, shape, bool(enemy))
-        features = [health, *(value[:, side] for value in [charge, x, y][enemy:]), *rest]
+        health, *rest = _unit_features(units, own, shape, bool(enemy))
+        middle = [x, y] if enemy else [charge, x, y]
+        features = [health, *(value[:, side] for value in middle), *rest]
         sides.append(torch.stack([value * flag(health > 0) for value in features], 2).flatten(1, 2))
     return sides

@@ -13,21 +13,21 @@ LEAST_SCAN, SCAN_PAST_RANGE = 5.0, 0.5
 
 
 class Units(NamedTuple):
-    """What changes. Each is [blocks, U, lanes]."""
+    """The units' changing state. Each field is `[blocks, U, lanes]`."""
 
     x: Tensor
     y: Tensor
     health: Tensor  # 0 when dead
     shield: Tensor
     cooldown: Tensor  # seconds until it can attack; a healer's energy
-    calm: Tensor  # seconds since it was hurt
+    unhurt_for: Tensor  # seconds since it was hurt
     target: Tensor  # a unit's index, or -1
 
 
 class Stats(NamedTuple):
-    """What does not. Most are `Unit`'s fields.
+    """The units' fixed attributes, most of which are fields of `Unit`.
 
-    Each is [1, U, 1], or [blocks, U, lanes] where teams are drawn.
+    Each is `[1, U, 1]`, or `[blocks, U, lanes]` if each episode draws its own teams.
     """
 
     health: Tensor
@@ -55,30 +55,30 @@ class Stats(NamedTuple):
     flies: Tensor
     scan: Tensor  # how far an enemy looks for a target
     kind: Tensor  # its place in the one-hot type
-    layer: Tensor  # of the terrain
+    layer: Tensor  # the index of the terrain layer that it moves in
     footing: Tensor  # its layer when it stands: a cliff can be crossed, but not stood on
 
 
 class Pairs(NamedTuple):
-    """One unit to another. Each is [1, U, U, 1], or has blocks and lanes as `Stats` do."""
+    """Tables from one unit to another. Each is `[1, U, U, 1]`, or batched as `Stats` are."""
 
-    harm: Tensor  # one attack's damage, before armour; 0 if it cannot hit
+    damage: Tensor  # one attack's damage, before armour; 0 if it cannot hit
     may_target: Tensor  # 1 if it can hit or heal the other
     contact: Tensor  # the distance at which they collide; 0 if they never do
     friend: Tensor
 
 
 class Shape(NamedTuple):
-    """All that decides which operations a battle needs."""
+    """The constants that decide which operations a battle needs, and so what is compiled."""
 
     allies: int
     actions: int
     shields: tuple[bool, bool]  # of allies and of enemies
     type_bits: int
     heals: bool
-    splashers: tuple[int, ...]  # the slots that may hold one
-    blasters: tuple[int, ...]
-    has_corners: bool
+    splashers: tuple[int, ...]  # the slots that may hold a unit with splash damage
+    blasters: tuple[int, ...]  # the slots that may hold a unit that explodes
+    has_corners: bool  # some paths must bend round walls
     enemy_waits: bool
     drawn: bool  # teams differ between environments
     smacv2: bool
@@ -86,7 +86,7 @@ class Shape(NamedTuple):
 
 
 def kinds_table(armies: Sequence[Army], layers: tuple[str, ...], options: CombatOptions) -> Tensor:
-    """[field of `Stats`, K]: the allies' kinds, and then the enemies'."""
+    """`[field of Stats, K]`: a column for each of the allies' kinds, and then the enemies'."""
 
     def column(unit: Unit, kind: int, agent: bool) -> list[float]:
         scan = max(LEAST_SCAN, unit.range + SCAN_PAST_RANGE) if unit.scan is None else unit.scan
@@ -110,19 +110,19 @@ def kinds_table(armies: Sequence[Army], layers: tuple[str, ...], options: Combat
 
 def pairs_of(own: Stats, allies: int) -> Pairs:
     one, other = Stats(*(x[:, :, None] for x in own)), Stats(*(x[:, None] for x in own))
-    number = numbers(own.health)
+    number = unit_indices(own.health)
     side = flag(number < allies)
     friend = flag(side[:, None] == side)[None]
     each = one.damage + one.bonus * other.armoured + one.light_bonus * other.light
     reaches = flag(one.damage > 0) * (1 - other.flies * (1 - one.hits_air))
-    harm = (1 - friend) * reaches * one.hits * each
+    damage = (1 - friend) * reaches * one.hits * each
     heals = friend * flag(one.healing > 0) * other.biological * flag(other.healing == 0)
     collides = flag(one.layer == other.layer) * flag(number[:, None] != number)
-    return Pairs(harm, flag(harm + heals > 0), (one.radius + other.radius) * collides, friend)
+    return Pairs(damage, flag(damage + heals > 0), (one.radius + other.radius) * collides, friend)
 
 
-def numbers(per_unit: Tensor) -> Tensor:
-    """[U, 1]: each unit's index."""
+def unit_indices(per_unit: Tensor) -> Tensor:
+    """`[U, 1]`: each unit's index, as a float."""
     return torch.arange(per_unit.shape[1], dtype=torch.float32, device=per_unit.device)[:, None]
 
 

@@ -27,10 +27,12 @@ MIDDLE = SIDE / 2
 NO_MANS_LAND = 1.0  # on each side of the middle, in `reflect`
 NEAREST_GROUP = 2.0  # along each axis from the middle, in `surround`
 DIAGONALS = 4
-SHIFTS = 3  # out of walls; in a corner, one is not enough
+SHIFTS = 3  # pushes that move a unit out of walls; in a corner, one is not enough
 
 
 class Group(NamedTuple):
+    """One table of `env.starts`: some kinds of unit, and the areas where they may start."""
+
     members: Tensor  # [K], True for its kinds
     areas: Tensor  # [areas, x and y, lowest and highest]
     together: bool
@@ -42,11 +44,8 @@ class Starts:
     def __init__(
         self, options: CombatOptions, armies: Sequence[Army], table: Tensor, field: terrain.Terrain
     ) -> None:
-        self._device, self._allies, self._units = (
-            table.device,
-            len(armies[0]),
-            sum(map(len, armies)),
-        )
+        self._device = table.device
+        self._allies, self._units = len(armies[0]), sum(map(len, armies))
         self._of_kind, self._walls = Stats(*table), field.walls.to(table.device)
         given, self._waits = options.starts, options.enemy_waits
         self._layout = given if isinstance(given, str) else None
@@ -72,23 +71,23 @@ class Starts:
         if all(formed) and (torch.cdist(places[0], places[1]) < ours[:, None] + theirs).any():
             raise InputError("the armies overlap; move env.ally_start and env.enemy_start apart")
         self._formation = torch.cat(places).T.to(table.device)
-        # The enemies march in formation; making for one point, they would block each other.
+        # The enemies keep their formation, since they would block each other at a single point.
         self._ranks = self._formation[:, self._allies :]
         self._centre = places[1].mean(0)[:, None].to(table.device)
-        self._goal = None  # then it is where the allies were put
+        self._goal = None  # None means the allies' mean starting place
         if not self._waits and (options.enemy_goal is not None or formed[0]):
             goal = options.ally_start if options.enemy_goal is None else options.enemy_goal
             self._goal = torch.tensor(read_point("enemy_goal", goal), device=table.device)[:, None]
 
     def draw(self, kinds: Tensor, generator: Generator) -> Tensor:
-        """[B, 2, U]: x and y, for units of `kinds` [B, U]."""
+        """The starting x and y, `[B, 2, U]`, for units of `kinds` `[B, U]`."""
         places = self._formation.expand(len(kinds), -1, -1)
         if self._layout:
             places = self._laid_out(len(kinds), generator)
         for members, areas, together in self._groups:
-            luck = self._uniform(generator, len(kinds), 3, 1 if together else self._units)
-            low, high = areas[(luck[:, 2] * len(areas)).long()].permute(3, 0, 2, 1)
-            places = low.lerp(high, luck[:, :2]).where(members[kinds][:, None], places)
+            uniform = self._uniform(generator, len(kinds), 3, 1 if together else self._units)
+            low, high = areas[(uniform[:, 2] * len(areas)).long()].permute(3, 0, 2, 1)
+            places = low.lerp(high, uniform[:, :2]).where(members[kinds][:, None], places)
         jitter = places.new_empty(places.shape).uniform_(-JITTER, JITTER, generator=generator)
         if not self._random:
             return places + jitter
@@ -99,7 +98,7 @@ class Starts:
         return places + jitter
 
     def goals(self, places: Tensor) -> Tensor:
-        """[B, 2, enemies], for units that start at `places`."""
+        """Where each enemy walks to, `[B, 2, enemies]`, if the units start at `places`."""
         enemies = places[..., self._allies :]
         if self._waits:
             return enemies.clone()
@@ -109,10 +108,8 @@ class Starts:
         return (goal + self._ranks - self._centre).expand_as(enemies).clone()
 
     def _laid_out(self, count: int, generator: Generator) -> Tensor:
-        reflected, surrounded = (
-            self._reflected(count, generator),
-            self._surrounded(count, generator),
-        )
+        reflected = self._reflected(count, generator)
+        surrounded = self._surrounded(count, generator)
         chance = {"reflect": 1.0, "surround": 0.0}.get(str(self._layout), 0.5)
         return reflected.where(self._uniform(generator, count, 1, 1) < chance, surrounded)
 
@@ -167,7 +164,7 @@ def _read_area(given: Any) -> Sequence[Sequence[float]]:
 
 
 def _radii(army: Army) -> Tensor:
-    """The largest that each slot may hold."""
+    """The largest radius that each slot may hold."""
     radii = [unit.radius for unit in army.kinds.values()]
     return torch.tensor([radii[kind] for kind in army.fixed] + [max(radii)] * army.drawn)
 
@@ -175,7 +172,7 @@ def _radii(army: Army) -> Tensor:
 def _formation(
     options: CombatOptions, side: str, count: int, kinds: Stats, field: terrain.Terrain
 ) -> Tensor:
-    """[count, 2]: the points of a grid nearest to the start that are open and in view of it."""
+    """`[count, 2]`: the points of a grid nearest to the start that are open and in view of it."""
     option, rows = ("ally_start", None) if side == "allies" else ("enemy_start", options.enemy_rows)
     start = torch.tensor(read_point(option, getattr(options, option)))
     radius = float(kinds.radius.max())
@@ -187,7 +184,7 @@ def _formation(
     for layer in kinds.layer.unique().int().tolist():
         walls = field.walls.split(terrain.SQUARES, 1)[layer]
         points = points[terrain.wall_at(walls, *points.T)[0] >= radius + JITTER]
-        points = points[terrain.in_view(walls, start, points, berth=JITTER)]
+        points = points[terrain.in_view(walls, start, points, clearance=JITTER)]
     if len(points) < count:
         raise InputError(
             f"the ground at env.{option} = {getattr(options, option)} has room for {len(points)} "

@@ -19,7 +19,7 @@ from commrl.envs.combat.tick import ENERGY_START, FIRST_TARGET
 from commrl.envs.tasks.base import DOOR, FLOOR, WALL, Bodies, Scene, Task, World
 
 TICKS = 8  # in a step
-CACHED_PAIRS = 2**17  # of units, whose values in a tick fit a CPU's cache
+CACHED_PAIRS = 2**17  # a tick over this many pairs of units still fits in a CPU's cache
 
 Rule = Callable[..., Sequence[Tensor]]
 
@@ -27,7 +27,8 @@ Rule = Callable[..., Sequence[Tensor]]
 class Combat(Task):
     """Defeat a scripted army.
 
-    The world holds `units` [B, field, U], their `kinds` [B, U], and what agents last saw.
+    The world holds `units` `[B, field of Units, U]`, their `kinds` `[B, U]`, and the latest
+    observations, masks and state.
     """
 
     bounded_state = False
@@ -52,7 +53,7 @@ class Combat(Task):
 
         self.n_agents, self._enemies = len(allies), len(enemies)
         healers = any(unit.healing for unit in allies.kinds.values())
-        self.n_actions = FIRST_TARGET + max(len(enemies), len(allies) * healers)
+        self.n_actions = FIRST_TARGET + max(len(enemies), len(allies) if healers else 0)
         types, self._epo = max(len(allies.kinds), len(enemies.kinds)), options.epo
         self.shape = shape = Shape(
             allies=len(allies),
@@ -69,7 +70,9 @@ class Combat(Task):
             masks_by_range=self._epo is None,  # with EPO, such a mask would reveal the enemies
         )
         ally_row, self._enemy_row = (5 + shields + shape.type_bits for shields in shape.shields)
-        self.obs_size = len(allies) * ally_row + len(enemies) * self._enemy_row + 2 * shape.smacv2
+        self.obs_size = len(allies) * ally_row + len(enemies) * self._enemy_row
+        if shape.smacv2:
+            self.obs_size += 2  # the agent's own position
 
         of_kind = Stats(*self._table[:, None, :, None])
         self._may_target = roster.pairs_of(of_kind, len(allies.kinds)).may_target[0, :, :, 0] > 0
@@ -78,19 +81,21 @@ class Combat(Task):
         pairs = roster.pairs_of(Stats(*self._stats.unbind(1)), len(allies))
         self._pairs = torch.stack(pairs)
         pairs_at_once = CACHED_PAIRS if device.type == "cpu" else 2**40
-        self._blocks_at_once = max(2, pairs_at_once // (lanes.LANES * pairs.harm.numel()))
+        self._blocks_at_once = max(2, pairs_at_once // (lanes.LANES * pairs.damage.numel()))
         self._compiles = options.compile
-        self._tick, self._outcome = (
-            self._prepared(tick.tick, 4),
-            self._prepared(protocol.outcome, 3),
-        )
+        self._tick = self._prepared(tick.tick, 4)
+        self._outcome = self._prepared(protocol.outcome, 3)
 
     def _prepared(self, rule: Rule, batched: int) -> Rule:
-        """The stats follow its `batched` arguments, and are one of them if teams are drawn."""
+        """Bind `rule` to this battle, compiled if that is wanted.
+
+        Its first `batched` arguments have a batch axis. The next is the stats, which have one only
+        if each episode draws its teams.
+        """
         if not self._compiles:
             return partial(rule, fixed=self.shape)
         modules = (lanes, roster, terrain, tick, protocol)
-        return Compiled(rule, self.shape, batched + self.shape.drawn, modules)
+        return Compiled(rule, self.shape, batched + 1 if self.shape.drawn else batched, modules)
 
     def start(self, count: int, generator: Generator, previous: World | None) -> World:
         kinds = self._teams.draw(count, generator)
@@ -103,13 +108,13 @@ class Combat(Task):
         energy = ENERGY_START * (own.healing > 0)
         x, y = places.unbind(1)
         fresh = Units(x, y, own.health[kinds], own.shield[kinds], energy[kinds], zero, zero - 1)
-        noise = self._lucky(count, generator)
+        noise = self._draw_grants(count, generator)
         # An environment that is only being made or inspected does not wait for the compiler.
         world = self.world_of(torch.stack(fresh, 1), kinds, noise, eagerly=previous is None)
         return world | {"goals": self._starts.goals(places), "possible": self._possible(kinds)}
 
     def world_of(self, units: Tensor, kinds: Tensor, noise: World, eagerly: bool = True) -> World:
-        """The world as it starts with these `units`, [B, field of `Units`, U]."""
+        """The world as it starts with these `units`, `[B, field of Units, U]`."""
         state = self._in_lanes(units)
         action = state.new_full((len(state), self.n_agents, state.shape[-1]), -1)
         outcome = partial(protocol.outcome, fixed=self.shape) if eagerly else self._outcome
@@ -117,48 +122,57 @@ class Combat(Task):
         world = self._world(found, len(units))[0] | {"kinds": kinds}
         if self._epo is not None:
             unseen = spotting.unseen(len(units), self.n_agents, self._enemies, self.device)
-            world |= spotting.restrict(world, unseen, noise["lucky"], self._enemy_row)
+            world |= spotting.restrict(world, unseen, noise["granted"], self._enemy_row)
         return world
 
     def draw(self, count: int, generator: Generator) -> World:
         units = self.n_agents + self._enemies
-        luck = torch.rand(count, units, generator=generator, device=self.device)
-        return {"luck": luck} | self._lucky(count, generator)
+        cooldown_noise = torch.rand(count, units, generator=generator, device=self.device)
+        return {"cooldown_noise": cooldown_noise} | self._draw_grants(count, generator)
 
-    def _lucky(self, count: int, generator: Generator) -> World:
+    def _draw_grants(self, count: int, generator: Generator) -> World:
         if self._epo is None:
             return {}
         shape = (count, self.n_agents, self._enemies)
-        return {"lucky": torch.rand(shape, generator=generator, device=self.device) < self._epo}
+        return {"granted": torch.rand(shape, generator=generator, device=self.device) < self._epo}
 
     def step(self, world: World, action: Tensor, noise: World) -> tuple[World, Tensor]:
         count, stats = len(action), self._stats_of(world["kinds"])
-        # An illegal order does nothing, nor does a marauder's on a medivac, which is legal.
-        obeyed = (world["legal"] & world["possible"]).gather(-1, action.unsqueeze(-1)).squeeze(-1)
-        before, order, luck, goals, action = (
+        # An illegal action does nothing. Nor does a legal attack on a target that the unit cannot
+        # hit, such as a marauder's on a medivac.
+        effective = (
+            (world["legal"] & world["possible"]).gather(-1, action.unsqueeze(-1)).squeeze(-1)
+        )
+        before, order, cooldown_noise, goals, action = (
             self._in_lanes(x.float())
-            for x in (world["units"], action * obeyed, noise["luck"], world["goals"], action)
+            for x in (
+                world["units"],
+                action * effective,
+                noise["cooldown_noise"],
+                world["goals"],
+                action,
+            )
         )
         pieces = max(1, len(before) // self._blocks_at_once)
         if pieces == 1:
-            state = self._ticked(before, order, luck, goals, stats)
+            state = self._run_ticks(before, order, cooldown_noise, goals, stats)
         else:
-            parts = [value.tensor_split(pieces) for value in (before, order, luck, goals)]
+            parts = [value.tensor_split(pieces) for value in (before, order, cooldown_noise, goals)]
             parts.append(stats.tensor_split(pieces) if self.shape.drawn else (stats,) * pieces)
-            state = torch.cat(list(map(self._ticked, *parts)))
+            state = torch.cat(list(map(self._run_ticks, *parts)))
         outcome = self._outcome(before, state, action, stats, self._terrain.open)
         changes, reward = self._world(outcome, count)
         if self._epo is not None:
-            changes |= spotting.restrict(changes, world, noise["lucky"], self._enemy_row)
+            changes |= spotting.restrict(changes, world, noise["granted"], self._enemy_row)
         return changes, reward
 
-    def _ticked(self, state: Tensor, *steady: Tensor) -> Tensor:
+    def _run_ticks(self, state: Tensor, *constants: Tensor) -> Tensor:
         for _ in range(TICKS):
-            (state,) = self._tick(state, *steady, self._pairs, *self._terrain)
+            (state,) = self._tick(state, *constants, self._pairs, *self._terrain)
         return state
 
     def _possible(self, kinds: Tensor) -> Tensor:
-        """[B, A, actions]: False for a target that the agent's kind can neither hit nor heal."""
+        """`[B, N, actions]`: False for a target that the agent's kind can neither hit nor heal."""
         allies, targets = self.n_agents, self.n_actions - FIRST_TARGET
         may = self._may_target[kinds[:, :allies, None], kinds[:, None]]
         heals, hits = (
@@ -170,7 +184,7 @@ class Combat(Task):
         return self._gathered(self._in_lanes(kinds)) if self.shape.drawn else self._stats
 
     def _gathered(self, kinds: Tensor) -> Tensor:
-        """[blocks, U, lanes] -> [blocks, field of `Stats`, U, lanes]."""
+        """Look up stats: `[blocks, U, lanes]` -> `[blocks, field of Stats, U, lanes]`."""
         table = self._table.expand(len(kinds), -1, -1)
         found = table.gather(2, kinds.flatten(1)[:, None].expand(-1, len(self._table), -1))
         return found.unflatten(2, kinds.shape[1:])
@@ -234,7 +248,7 @@ class Combat(Task):
 
 
 def _slots_with(field: str, armies: Sequence[Army]) -> tuple[int, ...]:
-    """The slots that may hold a unit that has some of `field`."""
+    """The slots that may hold a unit whose `field` is not zero."""
     flags = []
     for army in armies:
         has = [bool(getattr(unit, field)) for unit in army.kinds.values()]

@@ -7,7 +7,10 @@ from commrl.envs.combat.battle import Army
 
 
 class Teams:
-    """Kinds are columns of `roster.kinds_table`. As in SMACv2, enemies copy the allies' draw."""
+    """Draws each episode's kinds of unit, as column indices into `roster.kinds_table`.
+
+    As in SMACv2, the enemies copy the allies' draw.
+    """
 
     def __init__(self, allies: Army, enemies: Army, device: torch.device) -> None:
         self._armies, self._device = (allies, enemies), device
@@ -28,14 +31,14 @@ class Teams:
             for own, first in zip(names, (0, len(allies.kinds)), strict=True)
         ]
         weights = torch.tensor(list(mix.values()), device=device)
-        alone = torch.tensor([army.kinds[name].stands_alone for name in mix], device=device)
-        self._needy = float(weights[~alone].sum() / weights.sum())
-        # For the slots before the first unit that can stand alone, for that one, and for the rest.
+        alone = torch.tensor([army.kinds[name].can_win_alone for name in mix], device=device)
+        self._chance_cannot_win = float(weights[~alone].sum() / weights.sum())
+        # Three distributions: before the first unit that can win alone, at it, and after it.
         chances = torch.stack([weights * ~alone, weights * alone, weights]).cumsum(1)
         self._cumulative = chances / chances[:, -1:].clamp(min=1e-9)
 
     def draw(self, count: int, generator: Generator) -> Tensor:
-        """[count, U]."""
+        """The kind in each slot, `[count, U]`."""
         sides = [fixed.expand(count, -1) for fixed in self._fixed]
         if self.drawn:
             allies, enemies = (army.drawn for army in self._armies)
@@ -47,9 +50,13 @@ class Teams:
         return torch.cat(sides, 1)
 
     def _team(self, count: int, size: int, generator: Generator) -> Tensor:
-        """Independent draws, given that some unit can stand alone: as if others were redrawn."""
-        luck = torch.rand(count, size + 1, 1, generator=generator, device=self._device)
+        """Draw `size` kinds independently, conditioned on at least one that can win alone.
+
+        This equals redrawing invalid teams, with no loop: it draws the slot of the first such unit,
+        and then each slot's kind given that.
+        """
+        uniform = torch.rand(count, size + 1, 1, generator=generator, device=self._device)
         slot = torch.arange(size, device=self._device)
-        first_by = (1 - self._needy ** (slot + 1)) / (1 - self._needy**size)
-        first = (luck[:, 0] >= first_by[:-1]).sum(1, keepdim=True)
-        return (luck[:, 1:] >= self._cumulative[(slot - first).sign() + 1][..., :-1]).sum(-1)
+        first_by = (1 - self._chance_cannot_win ** (slot + 1)) / (1 - self._chance_cannot_win**size)
+        first = (uniform[:, 0] >= first_by[:-1]).sum(1, keepdim=True)
+        return (uniform[:, 1:] >= self._cumulative[(slot - first).sign() + 1][..., :-1]).sum(-1)

@@ -12,17 +12,17 @@ from commrl.envs.combat.battle import SIDE, Region
 FINE = 4  # wall tables have this many squares along a cell
 CELLS, SQUARES = SIDE**2, (FINE * SIDE) ** 2
 STRAIGHT = -1.0
-BERTH = 0.4  # how far a straight path stays from walls
+CLEARANCE = 0.4  # how far a straight path stays from walls
 
 
 class Terrain(NamedTuple):
     """The tables of each layer that a battle's units move in, end to end."""
 
     open: Tensor  # [layers × CELLS], 1 where a move may aim
-    # [3, layers × SQUARES]: the nearest wall as a line. A point is a·x + b·y + c clear of it.
+    # [3, layers × SQUARES]: the nearest wall as a line, at a distance a·x + b·y + c from (x, y).
     walls: Tensor
-    # [layers × CELLS × CELLS]: from one cell to another, STRAIGHT or the cell to head for. That
-    # has CELLS added for each 1 / FINE of the way that then remains.
+    # [layers × CELLS × CELLS]: the way from one cell to another. It is STRAIGHT, or else
+    # waypoint + CELLS × the distance that remains from that waypoint, in units of 1 / FINE.
     paths: Tensor
 
 
@@ -33,7 +33,7 @@ def square_of(x: Tensor, y: Tensor, fine: int = 1) -> Tensor:
 
 
 def wall_at(walls: Tensor, x: Tensor, y: Tensor, layer: Tensor | int = 0) -> tuple[Tensor, ...]:
-    """How far a point is from the nearest wall, negative inside it, and the way out."""
+    """A point's distance from the nearest wall, negative inside it, and the wall's normal."""
     square = (square_of(x, y, FINE) + layer * SQUARES).long()
     out_x, out_y, offset = (row[square] for row in walls)
     return out_x * x + out_y * y + offset, out_x, out_y
@@ -54,19 +54,19 @@ def waypoint(
     )
 
 
-def in_view(walls: Tensor, start: Tensor, end: Tensor, berth: float = BERTH) -> Tensor:
-    """Whether the straight way between points [..., 2] keeps `berth` from every wall."""
+def in_view(walls: Tensor, start: Tensor, end: Tensor, clearance: float = CLEARANCE) -> Tensor:
+    """Whether the straight way between points `[..., 2]` keeps `clearance` from walls."""
     start, end = torch.broadcast_tensors(start, end)
     shape, start, way = start.shape[:-1], start.flatten(0, -2), (end - start).flatten(0, -2)
     length = way.norm(dim=1)
     rows, walked = torch.arange(len(start)), torch.zeros(len(start))
     clear = torch.zeros(len(start), dtype=torch.bool)
-    # Each stride is the room round the walker, so it cannot jump a wall.
+    # Sphere tracing: each stride is the distance to the nearest wall, so none is skipped.
     while len(rows):
         point = start[rows] + way[rows] * (walked / length[rows].clamp(min=1e-6))[:, None]
         room = wall_at(walls, *point.T)[0]
         walked = walked + room
-        free, arrived = room >= berth, walked >= length[rows]
+        free, arrived = room >= clearance, walked >= length[rows]
         clear[rows[free & arrived]] = True
         rows, walked = rows[free & ~arrived], walked[free & ~arrived]
     return clear.view(shape)
@@ -138,7 +138,7 @@ def _paths(passable: Tensor, walls: Tensor) -> Tensor:
     seen = in_view(walls, points[:, None], points)
     hop = torch.cdist(points, points, compute_mode="donot_use_mm_for_euclid_dist")
     hop = hop.where(seen, torch.inf)
-    onward = hop[corners]  # from each corner to every cell, by Floyd and Warshall
+    onward = hop[corners]  # from each corner to every cell, by Floyd-Warshall
     for rank, corner in enumerate(corners):
         onward = onward.minimum(onward[:, corner, None] + onward[rank])
     hop.fill_diagonal_(torch.inf)

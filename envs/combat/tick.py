@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from commrl.core.lanes import flag
-from commrl.envs.combat.roster import Pairs, Shape, Stats, Units, distance, numbers, pairs_of
+from commrl.envs.combat.roster import Pairs, Shape, Stats, Units, distance, pairs_of, unit_indices
 from commrl.envs.combat.terrain import Terrain, wall_at, waypoint
 
 TICK = 1 / 16
@@ -17,35 +17,37 @@ SHIELD_DELAY, SHIELD_RATE = 10.0, 2.0
 ENERGY_START, ENERGY_RATE, ENERGY_CAP, ENERGY_PER_HEALTH = 50.0, 0.5625, 200.0, 0.33
 HEALER_SCAN = 6.0
 HELP_RANGE = 4.0  # how much farther off an enemy notices a unit that has just fired
-WAITING_ROOM = 1.5  # round its start, or a waiting group would jostle for one point
+# A waiting enemy returns only to within this of its start, so that a group does not jostle.
+WAITING_RADIUS = 1.5
 SPLASH_DEPTH = 0.3
 LEAST_DAMAGE = 0.5  # of a hit on health, whatever the armour
-SIDESTEP = 0.7  # enough to climb out of the hollow between two touching bodies
-_IDLE = 1e3  # a rank after every walker's
-_NOBODY = 2.0**23
+# The share of a push that is turned sideways: enough to get round two bodies that touch.
+SIDESTEP = 0.7
+_IDLE = 1e3  # the rank of an idle unit in `_pushes`, above any walker's
+_NO_TARGET = 2.0**23
 _SPENT = 1e6  # a cooldown that outlasts any episode
 
 
 def tick(
     state: Tensor,
     action: Tensor,
-    luck: Tensor,
+    cooldown_noise: Tensor,
     goals: Tensor,
     stats: Tensor,
     pairs: Tensor,
     *terrain: Tensor,
     fixed: Shape,
 ) -> tuple[Tensor]:
-    """The next `state`, which is `Units` stacked on axis 1.
+    """Return the next `state`, which is `Units` stacked on axis 1.
 
-    `action` holds for a step's ticks, as does `luck`, a uniform draw for each unit's cooldown.
+    `action` and `cooldown_noise`, a uniform draw for each unit, are the same for a step's ticks.
     """
     units, own, shape = Units(*state.unbind(1)), Stats(*stats.unbind(1)), fixed
     pair = pairs_of(own, shape.allies) if shape.drawn else Pairs(*pairs)
-    field, number = Terrain(*terrain), numbers(units.x)
-    ordered, bound_x, bound_y, marches = _orders(units, own, action, goals)
+    field, number = Terrain(*terrain), unit_indices(units.x)
+    ordered, dest_x, dest_y, marches = _orders(units, own, action, goals)
     if shape.enemy_waits:
-        strayed = flag(distance(bound_x - units.x, bound_y - units.y) > WAITING_ROOM)
+        strayed = flag(distance(dest_x - units.x, dest_y - units.y) > WAITING_RADIUS)
         marches = marches.where(number < shape.allies, strayed)
     target = torch.cat([ordered, _enemy_targets(units, own, pair, shape)], 1)
     index = target.clamp(min=0).long()
@@ -55,36 +57,36 @@ def tick(
 
     alive = flag(units.health > 0)
     engaged = alive * flag(of_target(units.health).minimum(target + 1) > 0)
-    goal_x = of_target(units.x).where(engaged > 0, bound_x)
-    goal_y = of_target(units.y).where(engaged > 0, bound_y)
+    goal_x = of_target(units.x).where(engaged > 0, dest_x)
+    goal_y = of_target(units.y).where(engaged > 0, dest_y)
     left = distance(goal_x - units.x, goal_y - units.y)
     left = left - (own.radius + of_target(own.radius)) * engaged
-    planted = engaged * flag(left <= own.range)
-    walks = alive * (1 - planted) * engaged.maximum(marches)
+    in_range = engaged * flag(left <= own.range)
+    walks = alive * (1 - in_range) * engaged.maximum(marches)
 
     cooldown = (units.cooldown - TICK).clamp(min=0)
-    fires = planted * flag(cooldown + own.healing <= 0)
+    fires = in_range * flag(cooldown + own.healing <= 0)
     cooldown = cooldown + fires * (
-        own.cooldown + SHORTEST_DELAY + (LONGEST_DELAY - SHORTEST_DELAY) * luck
+        own.cooldown + SHORTEST_DELAY + (LONGEST_DELAY - SHORTEST_DELAY) * cooldown_noise
     )
     shot = fires * flag(own.blast == 0) * (target + 1) - 1
-    # One that is killed goes off in the next tick. Its cooldown then marks it as spent.
-    bursts = flag(own.blast > 0) * fires.maximum((1 - alive) * flag(cooldown <= 0))
-    shield, health, calm = _hurt(
-        units, own, *_incoming(units, own, pair, shape, shot, bursts, goal_x, goal_y)
+    # A baneling that is killed explodes in the next tick. A huge cooldown then marks it as spent.
+    explodes = flag(own.blast > 0) * fires.maximum((1 - alive) * flag(cooldown <= 0))
+    shield, health, unhurt_for = _hurt(
+        units, own, *_incoming(units, own, pair, shape, shot, explodes, goal_x, goal_y)
     )
     if shape.blasters:
-        health, cooldown = health * (1 - bursts), cooldown + _SPENT * bursts
+        health, cooldown = health * (1 - explodes), cooldown + _SPENT * explodes
     gained = own.regeneration * TICK
     if shape.heals:
         energy, missing = units.cooldown, of_target(own.health - units.health)
-        given = (own.healing * TICK).minimum(energy / ENERGY_PER_HEALTH).minimum(missing) * planted
+        given = (own.healing * TICK).minimum(energy / ENERGY_PER_HEALTH).minimum(missing) * in_range
         energy = (energy - ENERGY_PER_HEALTH * given + ENERGY_RATE * TICK).clamp(max=ENERGY_CAP)
         cooldown = energy.where(own.healing > 0, cooldown)
         gained = gained + given[:, :, None].where(target[:, :, None] == number, 0).sum(1)
     survives = flag(health > 0)
     health = (health.clamp(min=0) + gained).minimum(own.health) * survives
-    shield = (shield + SHIELD_RATE * TICK * flag(calm > SHIELD_DELAY)).minimum(
+    shield = (shield + SHIELD_RATE * TICK * flag(unhurt_for > SHIELD_DELAY)).minimum(
         own.shield
     ) * survives
 
@@ -94,21 +96,27 @@ def tick(
     ahead = distance(goal_x - units.x, goal_y - units.y).clamp(min=1e-6)
     share = (own.speed * TICK).minimum(left) / ahead * walks
     step_x, step_y = share * (goal_x - units.x), share * (goal_y - units.y)
-    rank = walks * (ahead + onward) + (1 - walks - 2 * planted) * _IDLE
+    rank = walks * (ahead + onward) + (1 - walks - 2 * in_range) * _IDLE
     push_x, push_y = _pushes(units.x + step_x, units.y + step_y, alive, walks, rank, pair)
-    hand = 1 - 2 * (number - 2 * (number / 2).floor())  # the side on which it walks round others
-    turn = SIDESTEP * hand * walks * engaged.maximum(flag(number >= shape.allies))
+    side = 1 - 2 * (number - 2 * (number / 2).floor())  # +1 or -1: which way it sidesteps
+    turn = SIDESTEP * side * walks * engaged.maximum(flag(number >= shape.allies))
     step_x, step_y = step_x + push_x - turn * push_y, step_y + push_y + turn * push_x
     share = (own.speed * TICK / distance(step_x, step_y).clamp(min=1e-6)).clamp(max=1) * alive
     x, y = units.x + share * step_x, units.y + share * step_y
     room, out_x, out_y = wall_at(field.walls, x, y, own.layer.where(walks > 0, own.footing))
-    sunk = (own.radius - room).clamp(min=0).minimum(2 * own.speed * TICK)
-    x, y = x + sunk * out_x, y + sunk * out_y
-    return (torch.stack([x, y, health, shield, cooldown, calm, engaged * (target + 1) - 1], 1),)
+    overlap = (own.radius - room).clamp(min=0).minimum(2 * own.speed * TICK)
+    x, y = x + overlap * out_x, y + overlap * out_y
+    return (
+        torch.stack([x, y, health, shield, cooldown, unhurt_for, engaged * (target + 1) - 1], 1),
+    )
 
 
 def _orders(units: Units, own: Stats, action: Tensor, goals: Tensor) -> tuple[Tensor, ...]:
-    """Allies' targets; then for all units, where they walk without one, and whether they do."""
+    """Decode actions and goals.
+
+    Returns each ally's target, or -1. Then, for all units, the x and y to walk to when they have no
+    target, and 1 where they do walk.
+    """
     allies = action.shape[1]
     chosen = action - FIRST_TARGET + allies * flag(own.healing[:, :allies] == 0)
     east = flag(action == EAST) - flag(action == WEST)
@@ -122,11 +130,12 @@ def _orders(units: Units, own: Stats, action: Tensor, goals: Tensor) -> tuple[Te
 
 
 def _enemy_targets(units: Units, own: Stats, pair: Pairs, shape: Shape) -> Tensor:
-    """A fighter keeps a target in range or fighting back, or takes the nearest that it notices.
+    """Each enemy's target, or -1.
 
-    A healer takes the most hurt friend nearby, or follows the nearest.
+    A fighter keeps a target that is in range or fighting back, and otherwise takes the nearest that
+    it notices. A healer takes the most hurt friend nearby, or follows the nearest.
     """
-    number = numbers(units.x)
+    number = unit_indices(units.x)
     first, last = shape.allies, len(number) if shape.heals else shape.allies
     me, other = (
         Units(*(x[:, first:, None] for x in units)),
@@ -143,12 +152,13 @@ def _enemy_targets(units: Units, own: Stats, pair: Pairs, shape: Shape) -> Tenso
     if shape.heals:
         hurt = (other.health < theirs.health) & (apart <= HEALER_SCAN)
         order = (other.health / theirs.health).where(hurt, 1 + apart).where(mine.healing > 0, order)
-    # Else a team could pick off a waiting army one by one, from just outside the others' notice.
+    # An ally that has just fired is noticed from farther off. Otherwise a team could pick off a
+    # waiting army one by one, from just outside the others' scan.
     scan = mine.scan + HELP_RANGE * flag(other.cooldown > 0) * flag(theirs.healing == 0)
     possible = (gap <= scan) & (other.health * pair.may_target[:, first:, :last] > 0)
-    # The index rides in the low digits, since a minimum vectorises far better than an argmin.
-    best = (256 * (256 * order).floor() + number[:last]).where(possible, _NOBODY).amin(2)
-    return (best - 256 * (best / 256).floor()).where(best < _NOBODY, -1)
+    # The index is packed into the low digits, since `amin` vectorises far better than `argmin`.
+    best = (256 * (256 * order).floor() + number[:last]).where(possible, _NO_TARGET).amin(2)
+    return (best - 256 * (best / 256).floor()).where(best < _NO_TARGET, -1)
 
 
 def _incoming(
@@ -157,18 +167,18 @@ def _incoming(
     pair: Pairs,
     shape: Shape,
     shot: Tensor,
-    bursts: Tensor,
+    explodes: Tensor,
     x: Tensor,
     y: Tensor,
 ) -> tuple[Tensor, Tensor]:
     """The damage and the number of hits on each unit. `shot` is whom each fires at, at (x, y)."""
-    number, radius = numbers(shot), own.radius[:, None]
+    number, radius = unit_indices(shot), own.radius[:, None]
     strikes: list[tuple[Any, Tensor]] = [(slice(None), flag(shot[:, :, None] == number))]
     if rows := _rows(shape.splashers):
         shot, x, y, width = (value[:, rows, None] for value in (shot, x, y, own.splash))
         aim_x, aim_y = x - units.x[:, rows, None], y - units.y[:, rows, None]
         length = distance(aim_x, aim_y).clamp(min=1e-6)
-        # Stacked, so that compiled code works these out once and not again for every pair.
+        # Stacking makes the compiled code compute these once, and not again for every pair.
         sweeps = flag(shot >= 0) * flag(width > 0)
         each = torch.stack([aim_x / length, aim_y / length, x, y, shot, sweeps], 1)
         aim_x, aim_y, x, y, shot, sweeps = each.unbind(1)
@@ -176,12 +186,12 @@ def _incoming(
         along = ((dx * aim_x + dy * aim_y).abs() - SPLASH_DEPTH / 2).clamp(min=0)
         across = ((dx * aim_y - dy * aim_x).abs() - width / 2).clamp(min=0)
         touched = flag(along * along + across * across <= radius * radius) * sweeps
-        strikes.append((rows, touched * flag(pair.harm[:, rows] > 0) * flag(shot != number)))
+        strikes.append((rows, touched * flag(pair.damage[:, rows] > 0) * flag(shot != number)))
     if rows := _rows(shape.blasters):
         dx, dy = (value[:, None] - value[:, rows, None] for value in (units.x, units.y))
         near = dx * dx + dy * dy <= (own.blast[:, rows, None] + radius) ** 2
-        strikes.append((rows, flag(near & (pair.harm[:, rows] > 0)) * bursts[:, rows, None]))
-    damage = [(pair.harm[:, rows] * struck).sum(1) for rows, struck in strikes]
+        strikes.append((rows, flag(near & (pair.damage[:, rows] > 0)) * explodes[:, rows, None]))
+    damage = [(pair.damage[:, rows] * struck).sum(1) for rows, struck in strikes]
     hits = [(own.hits[:, rows, None] * struck).sum(1) for rows, struck in strikes]
     return sum(damage[1:], damage[0]), sum(hits[1:], hits[0])
 
@@ -193,13 +203,20 @@ def _rows(slots: tuple[int, ...]) -> slice | list[int]:
 
 
 def _hurt(units: Units, own: Stats, damage: Tensor, hits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Shields go first, and armour is taken off what is left of each hit."""
+    """Return the new shield, health and time unhurt.
+
+    Shields absorb damage first, and armour is taken off what is left of each hit.
+    """
     absorbed = damage.minimum(units.shield)
     each = (damage / hits.clamp(min=1)).clamp(min=1e-6)
     whole = ((damage - absorbed) / each + 1e-4).floor()
     rest = damage - absorbed - whole * each
     lost = whole * (each - own.armour).clamp(min=LEAST_DAMAGE) + (rest - own.armour).clamp(min=0)
-    return units.shield - absorbed, units.health - lost, (units.calm + TICK).where(hits == 0, 0)
+    return (
+        units.shield - absorbed,
+        units.health - lost,
+        (units.unhurt_for + TICK).where(hits == 0, 0),
+    )
 
 
 def _pushes(

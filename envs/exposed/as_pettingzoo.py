@@ -12,9 +12,12 @@ from commrl.core import keys
 
 
 class TaskParallelEnv(ParallelEnv):
-    """Every slot stays in `agents` until the episode ends, since PettingZoo's dead cannot return.
+    """A built-in task behind PettingZoo's parallel interface. `parallel_env` builds one.
 
-    An agent's info has `alive`, `action_mask` and `success`.
+    The agents are `agent_0`, `agent_1` and so on. Each observes a float32 array `[obs_size]` and
+    takes a discrete action. Its info has `alive`, `success` and `action_mask`, which is 1 where an
+    action is legal. Every slot stays in `agents` until the episode ends, because PettingZoo does
+    not let a dead agent return.
     """
 
     def __init__(self, task: str, **options: Any) -> None:
@@ -44,12 +47,15 @@ class TaskParallelEnv(ParallelEnv):
             return {}, {}, {}, {}, {}
         action = torch.tensor([[int(actions[name]) for name in self.possible_agents]])
         self._now = now = self._env.advance(action)
-        ended, cut = (
+        terminated, truncated = (
             dict.fromkeys(self.agents, now[key].item()) for key in ("terminated", "truncated")
         )
         self.agents = [] if now[keys.DONE].item() else self.agents
-        seen, paid = now[keys.OBSERVATION][0].numpy(), now[keys.REWARD].flatten().tolist()
-        return self._each(seen), self._each(paid), ended, cut, self._infos()
+        observations, rewards = (
+            now[keys.OBSERVATION][0].numpy(),
+            now[keys.REWARD].flatten().tolist(),
+        )
+        return self._each(observations), self._each(rewards), terminated, truncated, self._infos()
 
     def state(self) -> np.ndarray:
         return np.array(self._now[keys.STATE][0].numpy())
@@ -67,7 +73,10 @@ class TaskParallelEnv(ParallelEnv):
 
 
 def parallel_env(task: str, **options: Any) -> TaskParallelEnv:
-    """`options` are those of `commrl.envs.make`."""
+    """Build one copy of the built-in `task` as a PettingZoo parallel environment.
+
+    `options` are the task's options, as for `commrl.envs.make`.
+    """
     return TaskParallelEnv(task, **options)
 
 

@@ -23,10 +23,11 @@ class _RuledWorld(World):
 
 
 class Scenario(BaseScenario):
-    """Pass it to `vmas.make_env`, whose extra arguments are the task's options.
+    """The built-in `task` as a VMAS scenario.
 
-    An agent's info has `action_mask`, `alive`, `state`, `success` and `truncated`. A continuous
-    action in [-1, 1] stands for the nearest discrete one, on VMAS's own scale.
+    Pass it to `vmas.make_env`, whose extra arguments are the task's options. An agent's info has
+    `action_mask` (True where legal), `alive`, `state`, `success` and `truncated`. A continuous
+    action in [-1, 1] is rounded to the nearest discrete one, on VMAS's own scale.
     """
 
     def __init__(self, task: str) -> None:
@@ -36,14 +37,14 @@ class Scenario(BaseScenario):
     def make_world(self, batch_dim: int, device: torch.device, **options: Any) -> World:
         # VMAS has seeded the global generator, as it does again when a reset is given a seed.
         self.env = env = envs.make(self._task, batch_dim, _drawn_seed(), device, **options)
-        world, rivals = _RuledWorld(batch_dim, device, self._advance), env.teams
+        world, teams = _RuledWorld(batch_dim, device, self._advance), env.teams
         for slot in range(env.n_agents):
             agent = Agent(
                 f"agent_{slot}",
                 action_size=1,
                 discrete_action_nvec=[max(2, env.n_actions)],
                 dynamics=Static(),
-                adversary=bool(rivals[slot]),
+                adversary=bool(teams[slot]),
             )
             world.add_agent(agent)
         self._slots = {agent: slot for slot, agent in enumerate(world.agents)}

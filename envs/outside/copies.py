@@ -16,10 +16,10 @@ from typing import IO, Any
 import psutil
 
 from commrl.core.errors import CommrlError, TaskError
-from commrl.envs.outside.finding import Source, blaming
+from commrl.envs.outside.finding import Source, as_task_error
 from commrl.envs.outside.game import Game
 from commrl.envs.outside.games import game_for
-from commrl.envs.outside.streams import Streams
+from commrl.envs.outside.rng import IsolatedRNG
 
 CLOSING_SECONDS = 10.0
 # For each copy concerned, the arguments of one call.
@@ -27,7 +27,7 @@ Calls = Mapping[int, tuple[Any, ...]]
 
 
 class Copies:
-    """Copies in this process, each made when first called on. `timeout` is for each one's call."""
+    """Copies of a game in this process, each made at its first call. `timeout` is per call."""
 
     def __init__(self, source: Source, timeout: float | None) -> None:
         self._source, self._timeout = source, timeout
@@ -38,19 +38,20 @@ class Copies:
         _close_games(self._games)
 
     def call(self, method: str, calls: Calls) -> dict[int, Any]:
+        """Call `method` on each copy in `calls`, and return the results by the copy's index."""
         results = {}
-        with blaming(self._source.name, f"{method}()"), _alarm(self._timeout) as restart:
+        with as_task_error(self._source.name, f"{method}()"), _alarm(self._timeout) as restart:
             for row, arguments in calls.items():
                 restart()
                 if row not in self._games:
-                    with Streams(*arguments):  # a copy's first call is a reset, with its seed
+                    with IsolatedRNG(*arguments):  # a copy's first call is a reset, with its seed
                         self._games[row] = game_for(self._source, self._source.make())
                 results[row] = getattr(self._games[row], method)(*arguments)
         return results
 
 
 class Workers:
-    """The same, with copy i in worker i mod `count`. They end when this process does."""
+    """Like `Copies`, with copy i in worker process i mod `count`. Workers end with this one."""
 
     def __init__(self, source: Source, timeout: float, count: int) -> None:
         self._source, self._timeout, self._count = source, timeout, count
@@ -69,7 +70,7 @@ class Workers:
             for index, share in shares.items():
                 if index not in self._workers:
                     self._workers[index] = self._started()
-                with contextlib.suppress(OSError):  # its silence is reported below
+                with contextlib.suppress(OSError):  # a dead worker is reported below
                     send(self._workers[index][0].stdin, (method, share))
             for index, share in shares.items():
                 process, answers = self._workers[index]
@@ -80,14 +81,14 @@ class Workers:
                         raise answer
                     (results[row],) = answer
         except BaseException as error:
-            self.close()  # their answers would be out of step
+            self.close()  # unread answers would be taken for those of the next call
             if isinstance(error, queue.Empty):
                 raise TaskError(f"{where}: {_overdue(self._timeout)}") from None
             raise
         return results
 
     def _started(self) -> tuple[subprocess.Popen, queue.SimpleQueue]:
-        # Its own session keeps Ctrl-C from it, so that the run can finish its step and save.
+        # In its own process session it gets no Ctrl-C, so the run can finish its step and save.
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", "commrl.envs.outside.worker"],
             stdin=subprocess.PIPE,
@@ -102,13 +103,14 @@ class Workers:
 
 
 def send(pipe: IO[bytes] | None, message: Any) -> None:
+    """Write one pickled message to a pipe."""
     assert pipe is not None
     pipe.write(pickle.dumps(message))
     pipe.flush()
 
 
 def relay(pipe: IO[bytes], inbox: queue.SimpleQueue) -> None:
-    """Pass messages on, and None once the other end has gone."""
+    """Move messages from `pipe` to `inbox`, and add None once the other end has closed."""
     with pipe, contextlib.suppress(EOFError, pickle.UnpicklingError):
         while True:
             inbox.put(pickle.load(pipe))

@@ -8,18 +8,19 @@ import numpy as np
 
 MASK = "action_mask"
 SUCCESS_KEYS = ("success", "is_success", "battle_won")
-INFO, SUM = "info/", "/sum"  # around a number's name, in a run's figures
+INFO, SUM = "info/", "/sum"  # a number is reported as info/NAME and info/NAME/sum
 SCORED = "scored"  # 1 for an episode in which the task said anything about success
 MAX_NUMBERS = 32
 _NOT_FIGURES = {MASK, "active_agent", "episode_limit", "TimeLimit.truncated", *SUCCESS_KEYS}
 
 
 def mask_origin(observed: bool) -> str:
+    """Say where action masks were found, for the summary that a run prints."""
     return f"`{MASK}` in the {'observations' if observed else 'infos'}"
 
 
 def entries(info: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """All but masks and success, with nested names joined."""
+    """Yield the entries of an info, except masks and success, with nested names joined by "/"."""
     for key, value in info.items():
         if isinstance(value, Mapping):
             yield from entries(value, f"{prefix}{key}/")
@@ -28,7 +29,7 @@ def entries(info: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, An
 
 
 def number(value: Any) -> float:
-    """NaN for anything but one finite number."""
+    """Convert one finite number to a float, and anything else to NaN."""
     if not isinstance(value, int | float):
         single = getattr(value, "shape", None) is not None and math.prod(value.shape) == 1
         value = value.item() if single else None
@@ -36,7 +37,11 @@ def number(value: Any) -> float:
 
 
 def read_infos(infos: list[Mapping[Any, Any]], origins: dict[str, str]) -> dict[str, Any]:
-    """From each agent's info to a step's `verdict` [N], NaN if unsaid, and its mean `numbers`."""
+    """Read one step's infos, one for each agent, and note in `origins` where success was found.
+
+    Returns `verdict` `[N]`, each agent's success flag or NaN if it has none, and `numbers`, the
+    mean over agents of each other numeric entry.
+    """
     verdict, found = np.full(len(infos), np.nan, np.float32), dict[str, list[float]]()
     for slot, info in enumerate(infos):
         for key in SUCCESS_KEYS if info else ():

@@ -31,7 +31,7 @@ _given: dict[str, Callable[..., Any]] = {}  # factories that cannot be imported,
 
 
 def name_of(task: Any) -> str:
-    """A task's name. A class or a function can be found by it from now on, in this process."""
+    """Return a task's name, and register a class or function that cannot be imported by it."""
     if isinstance(task, str):
         return task
     if not callable(task):
@@ -53,6 +53,7 @@ def is_importable(name: str) -> bool:
 
 
 def is_outside(name: str) -> bool:
+    """Whether `name` has the form of an outside task's name."""
     return bool(_NAME.fullmatch(name))
 
 
@@ -62,6 +63,7 @@ def runs_users_code(name: str) -> bool:
 
 
 def parameters(function: Any) -> Mapping[str, inspect.Parameter]:
+    """A callable's parameters, or `*args, **kwargs` if it has no signature."""
     try:
         return inspect.signature(function).parameters
     except (TypeError, ValueError):  # as for one written in C
@@ -69,7 +71,7 @@ def parameters(function: Any) -> Mapping[str, inspect.Parameter]:
 
 
 def named_by(function: Any) -> set[str]:
-    """Its parameters, and those of the base classes to which a class passes on the rest."""
+    """The names of a callable's parameters, with a base class's if it passes `**options` on."""
     named: set[str] = set()
     for each in function.__mro__ if isinstance(function, type) else [function]:
         own = parameters(each).values()
@@ -99,7 +101,7 @@ class Source:
     arguments: dict[str, Any] = field(default_factory=dict)
     image_side: int = 48
     format_1: bool = False
-    # What trying it out has shown; None until then.
+    # Found by the trial episodes, and None until then.
     state_size: int | None = None
     draws_globally: bool | None = None
 
@@ -116,14 +118,14 @@ class Source:
         return {name: value for name, value in self.arguments.items() if name not in named}
 
     def _known(self) -> set[str]:
-        return self.named() | (
-            {"max_episode_steps"} if self.name.startswith("gymnasium/") else set()
-        )
+        if self.name.startswith("gymnasium/"):
+            return self.named() | {"max_episode_steps"}
+        return self.named()
 
     def make(self, **offered: Any) -> Any:
         """Call the factory with the user's arguments, and those of `offered` that it names."""
-        (factory, signed), named, left = self._factory(), self.named(), self.left_over()
-        seed = parameters(signed).get("seed")
+        (factory, inspected), named, left = self._factory(), self.named(), self.left_over()
+        seed = parameters(inspected).get("seed")
         given = {"seed": 0} if seed and seed.default is seed.empty else {}
         given |= {name: value for name, value in offered.items() if name in named}
         given |= {name: value for name, value in self.arguments.items() if name not in left}
@@ -132,10 +134,10 @@ class Source:
         except TypeError as error:
             raise InputError(f"cannot make {self.name} with the options {given}: {error}") from None
         if left and not hasattr(type(made), "make_world"):
-            raise self.refusal(min(left), named)
+            raise self.unknown_option(min(left), named)
         return made
 
-    def refusal(self, option: str, named: set[str]) -> InputError:
+    def unknown_option(self, option: str, named: set[str]) -> InputError:
         if not named:
             return InputError(f"{self.name} takes no options, but got env.{option}")
         return InputError(f"{self.name}: {unknown_name('option', option, sorted(named))}")
@@ -172,8 +174,8 @@ class Source:
         try:
             spec = gymnasium.spec(name)
         except gymnasium.error.Error as error:
-            hint = " Name the package that registers it, as in gymnasium/PACKAGE:ID." * (not module)
-            raise InputError(f"{error}{hint}") from None
+            hint = " Name the package that registers it, as in gymnasium/PACKAGE:ID."
+            raise InputError(str(error) if module else f"{error}{hint}") from None
         creator = spec.entry_point
         if isinstance(creator, str):
             creator = gymnasium.envs.registration.load_env_creator(creator)
@@ -184,8 +186,9 @@ class Source:
         try:
             return importlib.import_module(path)
         except ImportError as error:
-            where = "; it is looked for in the current folder and on PYTHONPATH"
-            hint = where * (error.name == path and runs_users_code(self.name))
+            hint = ""
+            if error.name == path and runs_users_code(self.name):
+                hint = "; it is looked for in the current folder and on PYTHONPATH"
             raise InputError(f"cannot import {path}: {error}{hint}") from None
 
 
@@ -202,8 +205,8 @@ def _scenario_class(name: str) -> Any:
 
 
 @contextmanager
-def blaming(task: str, call: str) -> Iterator[None]:
-    """Report a failure as the environment's, with the line where it happened."""
+def as_task_error(task: str, call: str) -> Iterator[None]:
+    """Turn an exception into a `TaskError` that names the task, the call and the failing line."""
     try:
         yield
     except TaskError as error:

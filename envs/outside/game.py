@@ -10,45 +10,50 @@ import numpy as np
 from commrl.core.errors import InputError
 from commrl.envs.outside.description import Description
 from commrl.envs.outside.finding import Source, parameters
-from commrl.envs.outside.streams import Streams
+from commrl.envs.outside.rng import IsolatedRNG
 
 # One environment's row of each entry of a world, with `reward` and what `read_infos` gives.
-Shown = dict[str, Any]
+Outputs = dict[str, Any]
 _LIMITS = ("max_cycles", "max_steps", "max_episode_steps", "_max_episode_steps", "episode_limit")
 _INNER = ("env", "aec_env", "_env")
 
 
 class Game(ABC):
-    """`description` is set by the first `reset`, or at once if the game is `slow`."""
+    """The adapter for one copy of an environment that has no batch.
+
+    `description` is set by the first `reset`, or on construction if the game is `slow`.
+    """
 
     description: Description
-    slow = False  # known to be, so that it has a worker from the start and is never tried out
+    # A game that is known to be slow gets a worker from the start, and plays no trial episodes.
+    slow = False
 
     def __init__(self, source: Source, env: Any) -> None:
         self.source, self.env = source, env
         self._used = self._drew = False
 
     @abstractmethod
-    def begin(self, seed: int) -> Shown: ...
+    def begin(self, seed: int) -> Outputs:
+        """Start an episode."""
 
     @abstractmethod
-    def advance(self, action: np.ndarray) -> Shown:
-        """Only ever called on a running episode. Continuous values are in the agents' own units."""
+    def advance(self, action: np.ndarray) -> Outputs:
+        """Step a running episode. Continuous actions are in the environment's own units."""
 
-    def reset(self, seed: int) -> Shown:
-        self._streams = Streams(seed)
-        with self._streams:
+    def reset(self, seed: int) -> Outputs:
+        self._rng = IsolatedRNG(seed)
+        with self._rng:
             return self.begin(seed)
 
-    def step(self, action: np.ndarray) -> Shown:
-        # Swapping generators takes as long as a small step, so it is for those that draw from them.
+    def step(self, action: np.ndarray) -> Outputs:
+        # Swapping generators takes as long as a small step, so it is skipped if they are not used.
         if self.source.draws_globally is False:
             return self.advance(action)
-        before = self.source.draws_globally or self._streams.position()
-        with self._streams:
-            shown = self.advance(action)
-        self._drew = self._drew or before is True or before != self._streams.position()
-        return shown
+        before = None if self.source.draws_globally else self._rng.position()
+        with self._rng:
+            outputs = self.advance(action)
+        self._drew = self._drew or before is None or before != self._rng.position()
+        return outputs
 
     def findings(self) -> tuple[Description, bool]:
         """Its description, and whether a step has drawn from a global generator."""
@@ -86,7 +91,7 @@ def layers(env: Any) -> Iterator[Any]:
 
 def declared_limit(env: Any) -> int | None:
     """The time limit, under any of its usual names."""
-    # Asked for plainly, a wrapper might warn, or forward the question to another process.
+    # With a plain `getattr`, a wrapper might warn, or forward the look-up to another process.
     found = (inspect.getattr_static(x, name, None) for x in layers(env) for name in _LIMITS)
     numbers = (x for x in found if isinstance(x, int | float | np.integer) and 1 < x < 1e18)
     return next(map(int, numbers), None)
@@ -107,7 +112,7 @@ def _has_seed_method(env: Any) -> bool:
 
 
 def _accept_seed(env: Any) -> None:
-    """Wrappers pass `seed` and `options` down, whether or not the next layer takes them."""
+    """Patch `reset` to accept `seed` and `options`, which wrappers pass down regardless."""
     if not callable(getattr(type(env), "reset", None)):
         return
     reset, named = env.reset, parameters(env.reset)
@@ -124,7 +129,8 @@ def _accept_seed(env: Any) -> None:
     env.reset = lenient
 
 
-def blank(description: Description) -> Shown:
+def blank(description: Description) -> Outputs:
+    """One environment's outputs with no agent alive: zeros, and every action legal."""
     agents = len(description.names)
     return {
         "observation": np.zeros((agents, description.obs_size), np.float32),

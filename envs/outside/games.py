@@ -1,4 +1,4 @@
-"""Choosing the adapter for an environment that steps alone."""
+"""Choosing the adapter for an environment that has no batch."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from commrl.envs.outside.game import Game
 
 
 def game_for(source: Source, env: Any) -> Game:
-    """Each adapter is imported on demand, since it needs a package that may be absent."""
+    """Wrap `env` in its adapter. Each is imported lazily, since its package may be absent."""
     bases = {base.__module__.partition(".")[0] for base in type(env).__mro__}
     kind: type[Game]
     if "ray" in bases or hasattr(type(env), "get_agent_ids"):

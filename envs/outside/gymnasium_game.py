@@ -7,30 +7,33 @@ import numpy as np
 from gymnasium import spaces
 
 from commrl.core.errors import InputError
-from commrl.envs.outside.game import Shown
+from commrl.envs.outside.game import Outputs
 from commrl.envs.outside.keyed_game import KeyedGame
 
 
 class GymnasiumGame(KeyedGame):
-    """Those in play are those who get an observation, until they are flagged as ended."""
+    """An agent is alive while it gets observations, until it is terminated or truncated."""
 
     kind = "a Gymnasium environment"
     needs_last_observation = False  # mobile-env gives none
 
-    def roster(self) -> dict[Any, tuple[Any, Any]]:
-        sees, acts = self.env.observation_space, self.env.action_space
-        self._keyed = isinstance(acts, Mapping)
-        if self._keyed and isinstance(sees, Mapping) and set(sees) == set(acts):
-            return {name: (sees[name], acts[name]) for name in acts}
-        listed = all(isinstance(x, spaces.Tuple | list | tuple) for x in (sees, acts))
-        if listed and len(sees) == len(acts):
-            return {f"agent_{i}": pair for i, pair in enumerate(zip(sees, acts, strict=True))}
+    def agent_spaces(self) -> dict[Any, tuple[Any, Any]]:
+        observed, actions = self.env.observation_space, self.env.action_space
+        self._keyed = isinstance(actions, Mapping)
+        if self._keyed and isinstance(observed, Mapping) and set(observed) == set(actions):
+            return {name: (observed[name], actions[name]) for name in actions}
+        listed = all(isinstance(x, spaces.Tuple | list | tuple) for x in (observed, actions))
+        if listed and len(observed) == len(actions):
+            return {
+                f"agent_{i}": pair for i, pair in enumerate(zip(observed, actions, strict=True))
+            }
         raise InputError(
-            f"{self.source.name} observes {_kind(sees)} and acts in {_kind(acts)}, which do not "
-            "tell its agents apart. Each must be a Tuple, or a Dict, with an entry for each agent."
+            f"{self.source.name} observes {_kind(observed)} and acts in {_kind(actions)}, which "
+            "do not tell its agents apart. Each must be a Tuple, or a Dict, with an entry for "
+            "each agent."
         )
 
-    def begin(self, seed: int) -> Shown:
+    def begin(self, seed: int) -> Outputs:
         self._gone: set[Any] = set()
         return super().begin(seed)
 
@@ -38,8 +41,8 @@ class GymnasiumGame(KeyedGame):
         self._gone |= self.over
         return [x for x in self._names if seen.get(x) is not None and x not in self._gone]
 
-    def played(self, action: np.ndarray) -> Any:
-        orders = {name: self.order(slot, action) for slot, name in enumerate(self._names)}
+    def step_env(self, action: np.ndarray) -> Any:
+        orders = {name: self.native_action(slot, action) for slot, name in enumerate(self._names)}
         return self.env.step(
             {name: orders[name] for name in self.living} if self._keyed else tuple(orders.values())
         )

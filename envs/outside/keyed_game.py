@@ -11,16 +11,20 @@ from commrl.core.errors import InputError, TaskError
 from commrl.envs.outside.description import Actions, Description
 from commrl.envs.outside.figures import MASK, mask_origin, read_infos
 from commrl.envs.outside.finding import Source
-from commrl.envs.outside.game import Game, Shown, blank, declared_limit
+from commrl.envs.outside.game import Game, Outputs, blank, declared_limit
 from commrl.envs.outside.observations import MAX_OBSERVATION, Flattener
-from commrl.envs.outside.spaces import Controls, Sight, flat_values
+from commrl.envs.outside.spaces import ActionAdapter, ObservationReader, flat_values
 
 ALL = "__all__"  # RLlib's key for everyone, which other environments have taken up
 _COMMON = (ALL, "__common__")
 
 
 class KeyedGame(Game):
-    """An entry may be keyed by agent, listed in the agents' order, or one value for all."""
+    """The base of PettingZoo's and Gymnasium's adapters.
+
+    Observations, rewards and end flags may be keyed by agent or listed in the agents' order.
+    Rewards and end flags may also be one value for all.
+    """
 
     kind: str
     needs_last_observation = True
@@ -28,10 +32,10 @@ class KeyedGame(Game):
     def __init__(self, source: Source, env: Any) -> None:
         super().__init__(source, env)
         self._names: list[Any] = []
-        self.over: set[Any] = set()  # those whom the last step ended
+        self.over: set[Any] = set()  # the agents that the last step terminated or truncated
 
     @abstractmethod
-    def roster(self) -> dict[Any, tuple[Any, Any]]:
+    def agent_spaces(self) -> dict[Any, tuple[Any, Any]]:
         """Every agent's observation space and action space, once the game has been reset."""
 
     @abstractmethod
@@ -39,45 +43,44 @@ class KeyedGame(Game):
         """The agents whom the environment has in play, though it may just have ended them."""
 
     @abstractmethod
-    def played(self, action: np.ndarray) -> Any:
-        """What the environment's `step` returns."""
+    def step_env(self, action: np.ndarray) -> Any:
+        """Call the environment's `step` with the padded `action`, and return what it returns."""
 
     def turn(self) -> Any:
         """The one agent who acts next, or None if all do."""
         return None
 
-    def begin(self, seed: int) -> Shown:
+    def begin(self, seed: int) -> Outputs:
         result = self.seeded_reset(seed)
         if not (isinstance(result, tuple) and len(result) == 2 and _is_info(result[1])):
             raise TaskError(
                 f"it must return (observations, infos), and gave a {type(result).__name__}; "
                 "observations alone are the old Gym interface"
             )
-        roster, first = self.roster(), not self._names
-        self._names = self._names or list(roster)
-        seen = self._each(result[0], "observations")
+        spaces, first = self.agent_spaces(), not self._names
+        self._names = self._names or list(spaces)
+        seen = self._by_agent(result[0], "observations")
         if first:
-            self._describe(roster, seen)
-        elif list(roster) != self._names or not all(map(_same, roster.values(), self._controls)):
+            self._describe(spaces, seen)
+        elif list(spaces) != self._names or not all(map(_same, spaces.values(), self._adapters)):
             raise TaskError("its agents or their action spaces differ from the last episode's")
         self.over = set()
         self.living = list(self.present(seen))
         if not self.living:
             raise TaskError("reset() left no agent in `agents`")
         self._seen = seen
-        return self._shown(seen, self._infos(result[1]), self.living, check_bounds=True)
+        return self._outputs(seen, self._infos(result[1]), self.living, check_bounds=True)
 
-    def advance(self, action: np.ndarray) -> Shown:
-        if len(result := self.played(action)) != 5:
+    def advance(self, action: np.ndarray) -> Outputs:
+        if len(result := self.step_env(action)) != 5:
             raise TaskError(
                 f"it gave {len(result)} values, and must give five: observations, rewards, "
                 "terminations, truncations and infos. Four is the old Gym interface"
             )
-        seen, paid = self._each(result[0], "observations"), self._each(result[1], "rewards")
-        ended, cut = (
-            self._flagged(result[2], "terminations"),
-            self._flagged(result[3], "truncations"),
-        )
+        seen = self._by_agent(result[0], "observations")
+        rewards = self._by_agent(result[1], "rewards")
+        ended = self._flagged(result[2], "terminations")
+        cut = self._flagged(result[3], "truncations")
         self.over = ended | cut
         stopped = [name for name in self.living if name in cut and name not in ended]
         # Some environments flag an agent's end and leave it in `agents`.
@@ -89,46 +92,54 @@ class KeyedGame(Game):
                 )
             seen[name] = self._seen.get(name)
         self._seen = seen
-        shown = self._shown(seen, self._infos(result[4]), [*self.living, *stopped])
+        outputs = self._outputs(seen, self._infos(result[4]), [*self.living, *stopped])
         for slot, name in enumerate(self._names):
             try:
-                shown["reward"][slot] = np.asarray(paid.get(name, 0), float).item()
+                outputs["reward"][slot] = np.asarray(rewards.get(name, 0), float).item()
             except (TypeError, ValueError):
-                raise TaskError(f"the reward of {name} is {paid[name]!r}, not a number") from None
-            # Those whom the episode's time limit stops stay alive, since their value goes on.
+                raise TaskError(
+                    f"the reward of {name} is {rewards[name]!r}, not a number"
+                ) from None
+            # If the whole episode is truncated, agents stay alive so that their value is
+            # bootstrapped. Only one that is truncated while others go on is marked as stopped.
             if self.living and name in stopped:
-                shown["alive"][slot], shown["stopped"][slot] = False, True
+                outputs["alive"][slot], outputs["stopped"][slot] = False, True
         if not self.living:
-            shown["truncated" if stopped else "terminated"][()] = True
-        return shown
+            outputs["truncated" if stopped else "terminated"][()] = True
+        return outputs
 
-    def order(self, slot: int, action: np.ndarray) -> Any:
-        controls = self._controls[slot]
-        if controls.flat.low:
-            return controls.order(action[slot])
-        return controls.order(self.description.actions.choices(slot, action[slot]))
+    def native_action(self, slot: int, action: np.ndarray) -> Any:
+        """One agent's action in the environment's own form, from all agents' padded `action`."""
+        adapter = self._adapters[slot]
+        if adapter.flat.low:
+            return adapter.native_action(action[slot])
+        return adapter.native_action(self.description.actions.choices(slot, action[slot]))
 
     def render(self) -> Any:
         if not isinstance(picture := self.env.render(), np.ndarray):
             raise InputError("this task draws no picture; try --env.render_mode rgb_array")
         return picture
 
-    def _describe(self, roster: Mapping[Any, Any], seen: Mapping[Any, Any]) -> None:
-        names, some = list(map(str, roster)), next(iter(seen.values()), None)
-        self._sights = [Sight(str(k), sees, seen.get(k, some)) for k, (sees, _) in roster.items()]
-        self._controls = [Controls(str(name), acts) for name, (_, acts) in roster.items()]
-        flat = self._flattener = Flattener([x.shapes for x in self._sights], self.source.image_side)
+    def _describe(self, spaces: Mapping[Any, Any], seen: Mapping[Any, Any]) -> None:
+        names, some = list(map(str, spaces)), next(iter(seen.values()), None)
+        self._readers = [
+            ObservationReader(str(k), sees, seen.get(k, some)) for k, (sees, _) in spaces.items()
+        ]
+        self._adapters = [ActionAdapter(str(name), acts) for name, (_, acts) in spaces.items()]
+        flat = self._flattener = Flattener(
+            [x.shapes for x in self._readers], self.source.image_side
+        )
         size = self.source.state_size
         size = self._state_size(seen) if size is None else size
         self.description = Description(
             self.kind,
             names,
-            Actions([controls.flat for controls in self._controls]),
+            Actions([adapter.flat for adapter in self._adapters]),
             flat.size,
             None if self.turn() is not None else declared_limit(self.env),
             flat.image,
             size,
-            fields=None if flat.image else [sight.fields() for sight in self._sights],
+            fields=None if flat.image else [sight.fields() for sight in self._readers],
             origins={"state": "state()"} if size else {},
         )
 
@@ -147,12 +158,12 @@ class KeyedGame(Game):
         usable = len(state) <= MAX_OBSERVATION and np.isfinite(state).all()
         return len(state) if usable and not self.source.format_1 else 0
 
-    def _each(self, entry: Any, what: str) -> dict[Any, Any]:
+    def _by_agent(self, entry: Any, what: str) -> dict[Any, Any]:
+        """Convert an entry in any of the accepted forms to a dictionary by agent."""
         if isinstance(entry, Mapping):
-            if strangers := [key for key in entry if key not in self._names and key != ALL]:
+            if unknown := [key for key in entry if key not in self._names and key != ALL]:
                 raise TaskError(
-                    f"its {what} have the keys {strangers[:8]}, "
-                    f"but its agents are {self._names[:8]}"
+                    f"its {what} have the keys {unknown[:8]}, but its agents are {self._names[:8]}"
                 )
             return {name: entry[ALL] for name in self._names if ALL in entry} | dict(entry)
         if isinstance(entry, list | tuple) or np.ndim(entry):
@@ -165,11 +176,11 @@ class KeyedGame(Game):
         return dict.fromkeys(self._names, entry)
 
     def _flagged(self, entry: Any, what: str) -> set[Any]:
-        flags = self._each(entry, what)
+        flags = self._by_agent(entry, what)
         return {name for name in self._names if flags.get(ALL) or flags.get(name)}
 
     def _infos(self, infos: Any) -> list[Mapping[Any, Any]]:
-        """Each agent's, with its share of what is said of all."""
+        """Each agent's info, merged with its share of the entries that are common to all."""
         names = self._names
         if not isinstance(infos, Mapping):
             return list(infos or [{}] * len(names))
@@ -182,34 +193,36 @@ class KeyedGame(Game):
             for slot, name in enumerate(names)
         ]
 
-    def _shown(self, seen: Any, infos: Any, shown_to: Any, check_bounds: bool = False) -> Shown:
+    def _outputs(
+        self, seen: Any, infos: Any, observers: Any, check_bounds: bool = False
+    ) -> Outputs:
         found, turn = self.description, self.turn() if self.living else None
-        shown = blank(found) | read_infos(infos, found.origins)
-        if strangers := set(shown_to) - set(self._names):
-            raise TaskError(f"{min(map(str, strangers))} is in `agents` but not `possible_agents`")
+        outputs = blank(found) | read_infos(infos, found.origins)
+        if unknown := set(observers) - set(self._names):
+            raise TaskError(f"{min(map(str, unknown))} is in `agents` but not `possible_agents`")
         for slot, name in enumerate(self._names):
-            if name not in shown_to:
+            if name not in observers:
                 continue
             waits, own = turn is not None and name != turn, seen.get(name)
             if own is not None:
-                arrays = self._sights[slot].read(own, check_bounds)
-                self._flattener.write(slot, arrays, shown["observation"][slot])
+                arrays = self._readers[slot].read(own, check_bounds)
+                self._flattener.write(slot, arrays, outputs["observation"][slot])
             elif self.turn() in (None, name):
                 raise TaskError(f"{name} is in `agents` but got no observation")
-            shown["alive"][slot] = True
+            outputs["alive"][slot] = True
             masked = isinstance(own, Mapping) and MASK in own
             mask = (own if masked else infos[slot]).get(MASK)
             if waits:
-                shown["legal"][slot] = found.actions.waiting(slot)
+                outputs["legal"][slot] = found.actions.waiting(slot)
             elif mask is not None and found.actions.spaces[slot].counts:
                 found.origins["masks"] = mask_origin(masked)
-                shown["legal"][slot] = found.actions.legal(slot, self._controls[slot].masks(mask))
+                outputs["legal"][slot] = found.actions.legal(slot, self._adapters[slot].masks(mask))
         # Once all have ended no value follows, and some environments then have no state to give.
-        if found.state_size and shown_to:
+        if found.state_size and observers:
             if len(state := flat_values(self.state())) != found.state_size:
                 raise TaskError(f"state() changed from {found.state_size} values to {len(state)}")
-            shown["state"][:] = state
-        return shown
+            outputs["state"][:] = state
+        return outputs
 
 
 def _is_info(value: Any) -> bool:
@@ -217,8 +230,8 @@ def _is_info(value: Any) -> bool:
     return listed or value is None or isinstance(value, Mapping)
 
 
-def _same(pair: tuple[Any, Any], controls: Controls) -> bool:
-    return pair[1] is controls.space or bool(pair[1] == controls.space)
+def _same(pair: tuple[Any, Any], adapter: ActionAdapter) -> bool:
+    return pair[1] is adapter.space or bool(pair[1] == adapter.space)
 
 
 def _share(value: Any, slot: int, names: list[Any]) -> Any:

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from typing import Any
 
 MAX_OBSERVATION = 65_536
-SMALLEST_IMAGE = 10  # along a side; anything smaller is as well read flat
+SMALLEST_IMAGE = 10  # pixels along a side; a smaller array is flattened instead
 Shape = tuple[int, ...]
 
 
 class Flattener:
-    """For agents whose observations are lists of arrays of these `shapes`.
+    """Writes observations into one padded vector. `shapes` has each agent's list of array shapes.
 
-    An image has three axes, with at most 16 channels first or last. The first one found
-    decides the shape of the image's place, shrunk by a whole factor to at most `side`.
+    An image has three axes, with at most 16 channels first or last. The first one found sets the
+    image shape for all agents. It is shrunk by a whole factor to fit within `side` pixels.
     """
 
     def __init__(self, shapes: Sequence[Sequence[Shape]], side: int) -> None:
@@ -32,7 +32,7 @@ class Flattener:
         )
 
     def write(self, slot: int, arrays: Sequence[Any], out: Any) -> None:
-        """Fill `out` [*B, size] from arrays [*B, *shape]; NumPy and torch both serve."""
+        """Fill `out` `[*B, size]` from arrays `[*B, *shape]`, in NumPy or in torch."""
         batch, at = out.shape[:-1], self._pixels
         for index, array in enumerate(arrays):
             if index == self._places[slot]:

@@ -16,7 +16,10 @@ _COUNT = re.compile(r"N|(n|num)_(\w*agents|good|adversaries|obstacles|packages|t
 
 @dataclass(frozen=True, kw_only=True)
 class OutsideOptions(OpenSettings):
-    """Any other option is the environment's. These need no prefix unless the factory names them."""
+    """commrl's options for an outside task. Any other name goes to the task's factory.
+
+    The `commrl_` prefix may be left out, unless the factory has a parameter of that name.
+    """
 
     commrl_horizon: int | None = setting(
         None, "steps before an episode is truncated; none: its own limit", 1, MAX_HORIZON
@@ -34,8 +37,8 @@ class OutsideOptions(OpenSettings):
 OURS = tuple(field.name.removeprefix(PREFIX) for field in fields(OutsideOptions))
 
 
-class Adapting:
-    """commrl's own options, beside a factory whose parameters are `named`."""
+class AdapterOptions:
+    """Reads commrl's options by their short names, unless the factory has `named` the same."""
 
     def __init__(self, given: OutsideOptions, named: Collection[str]) -> None:
         self._given, self._named = given, named
@@ -50,11 +53,12 @@ class Adapting:
         return checked_as(self._given, PREFIX + name, value, f"env.{name}")
 
     def for_factory(self) -> dict[str, Any]:
+        """The options to pass to the factory."""
         with unrecorded():
             names = [name for name in vars(self._given) if name.removeprefix(PREFIX) not in OURS]
             names += [name for name in OURS if name in self._named and hasattr(self._given, name)]
         arguments = {name: getattr(self._given, name) for name in names}
-        # The simulator would build them one by one before we could count them.
+        # Refuse a huge team now. The simulator would build every agent before we could count them.
         for name, value in arguments.items():
             if _COUNT.fullmatch(name) and type(value) in (int, float) and value > MAX_AGENTS:
                 raise InputError(f"env.{name} is {value:,.0f}, over the limit of {MAX_AGENTS:,}")
@@ -62,6 +66,6 @@ class Adapting:
 
 
 def from_format_1(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Format 1 kept commrl's options from the factory, under their plain names."""
-    renamed = {PREFIX * (name in OURS) + name: value for name, value in stored.items()}
+    """Migrate a format 1 run's options, which stored commrl's own without the prefix."""
+    renamed = {(PREFIX + name if name in OURS else name): value for name, value in stored.items()}
     return renamed | {PREFIX + "format_1": True}

@@ -15,7 +15,7 @@ _TURN_BASED = "turn_based_aec_to_parallel_wrapper"
 
 
 class PettingZooGame(KeyedGame):
-    """In a turn-based game a step is one move. Those who wait still see, speak and are paid."""
+    """In a turn-based game a step is one move. Waiting agents still see, send and get rewards."""
 
     def __init__(self, source: Source, env: Any) -> None:
         super().__init__(source, env)
@@ -24,7 +24,7 @@ class PettingZooGame(KeyedGame):
     def adopt(self, env: Any) -> None:
         if hasattr(env, "agent_iter"):
             convert = require("pettingzoo.utils.conversions", extra="pettingzoo")
-            env.metadata = getattr(env, "metadata", {})  # which the converters insist on
+            env.metadata = getattr(env, "metadata", {})  # PettingZoo's converters require it
             together = env.metadata.get("is_parallelizable")
             env = getattr(convert, "aec_to_parallel_wrapper" if together else _TURN_BASED)(env)
         super().adopt(env)
@@ -35,7 +35,7 @@ class PettingZooGame(KeyedGame):
             f"a {'parallel' if self._turns is None else 'turn-based'} PettingZoo environment"
         )
 
-    def roster(self) -> dict[Any, tuple[Any, Any]]:
+    def agent_spaces(self) -> dict[Any, tuple[Any, Any]]:
         env = self.env
         holders = (x for x in layers(env) if hasattr(x, "possible_agents"))
         if (holder := next(holders, None)) is None or not hasattr(env, "agents"):
@@ -51,7 +51,9 @@ class PettingZooGame(KeyedGame):
     def turn(self) -> Any:
         return None if self._turns is None else self._turns.agent_selection
 
-    def played(self, action: np.ndarray) -> Any:
+    def step_env(self, action: np.ndarray) -> Any:
         acting = set(self.env.agents) if self._turns is None else {self.turn()}
         slots = (slot for slot, name in enumerate(self._names) if name in acting)
-        return self.env.step({self._names[slot]: self.order(slot, action) for slot in slots})
+        return self.env.step(
+            {self._names[slot]: self.native_action(slot, action) for slot in slots}
+        )

@@ -10,8 +10,8 @@ from commrl.core.errors import say_once
 from commrl.envs.outside.figures import INFO, MAX_NUMBERS, SUCCESS_KEYS, SUM, entries
 
 
-class Reported:
-    """Each number's last value and its sum, since nothing says whether it is a running total."""
+class InfoTracker:
+    """Keeps each number's last value and its sum, since it may or may not be a running total."""
 
     def __init__(self) -> None:
         self._values: dict[str, tuple[Tensor, Tensor]] = {}
@@ -24,14 +24,14 @@ class Reported:
             self._values[name] = last.masked_fill(chosen, torch.nan), total.masked_fill(chosen, 0)
 
     def add(self, numbers: Mapping[str, Tensor], chosen: Tensor | None) -> None:
-        """Each is [B], and NaN where it was not reported."""
+        """Record one step's `numbers`, each `[B]` and NaN where it was not reported."""
         for name, value in numbers.items():
             if name not in self._values and len(self._values) == MAX_NUMBERS:
                 say_once(f"Only the first {MAX_NUMBERS} numbers in the task's infos are reported")
                 continue
             last, total = self._values.get(name, (torch.nan, 0.0))
-            said = value.isfinite() if chosen is None else value.isfinite() & chosen
-            self._values[name] = value.where(said, last), value.where(said, 0) + total
+            reported = value.isfinite() if chosen is None else value.isfinite() & chosen
+            self._values[name] = value.where(reported, last), value.where(reported, 0) + total
 
     def figures(self) -> dict[str, Tensor]:
         return {
@@ -44,7 +44,7 @@ class Reported:
 def read_batched(
     infos: Sequence[Mapping[str, Any]], like: Tensor, origins: dict[str, str]
 ) -> dict[str, Any]:
-    """`figures.read_infos`, for each agent's tensors over a batch that is shaped `like` [*B]."""
+    """`figures.read_infos` for infos that hold tensors, over a batch shaped `like`, `[*B]`."""
     verdicts, found = [], dict[str, list[Tensor]]()
     for info in infos:
         key = next((key for key in SUCCESS_KEYS if _is_one_each(info.get(key), like)), None)

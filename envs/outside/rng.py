@@ -1,4 +1,4 @@
-"""The global generators, as an environment that draws from them should see them: its own."""
+"""Private copies of the global random generators, for an environment that draws from those."""
 
 import random
 import sys
@@ -7,8 +7,11 @@ from typing import Any
 import numpy as np
 
 
-class Streams:
-    """Inside `with`, Python's, NumPy's and torch's generators go on from this seed's last use."""
+class IsolatedRNG:
+    """A context in which Python's, NumPy's and torch's global generators follow `seed`.
+
+    Each entry continues where the last one ended, and each exit restores the outer generators.
+    """
 
     def __init__(self, seed: int) -> None:
         outer = _states()
@@ -28,7 +31,7 @@ class Streams:
         _set(self._outer)
 
     def position(self) -> tuple[Any, ...]:
-        """It changes with every draw."""
+        """A comparable value that changes with every draw."""
         python, numpy, *others = self._own
         return python, numpy[1].tobytes(), *numpy[2:], *(x.numpy().tobytes() for x in others)
 

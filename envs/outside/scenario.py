@@ -17,16 +17,16 @@ from commrl.core.errors import InputError, TaskError
 from commrl.envs.outside.base import MAX_ACTIONS, OutsideTask, restrict
 from commrl.envs.outside.description import Actions, ActionSpace, Description
 from commrl.envs.outside.figures import MASK, mask_origin
-from commrl.envs.outside.finding import blaming, named_by, takes_any
+from commrl.envs.outside.finding import as_task_error, named_by, takes_any
 from commrl.envs.outside.observations import Flattener
 from commrl.envs.outside.reported import read_batched
 from commrl.envs.outside.trying import Trial
 from commrl.envs.tasks.base import Scene, World
 
 LIMIT = 100  # steps; scenarios have no limit of their own
-_ACTED_ON = ("continuous_actions", "multidiscrete_actions", "max_steps")
+_VMAS_OPTIONS = ("continuous_actions", "multidiscrete_actions", "max_steps")
 # These change only the form in which VMAS hands over the same steps, and commrl has its own.
-_FORMS = ("dict_spaces", "terminated_truncated", "clamp_actions", "grad_enabled")
+_IGNORED_OPTIONS = ("dict_spaces", "terminated_truncated", "clamp_actions", "grad_enabled")
 
 
 class ScenarioTask(OutsideTask):
@@ -35,23 +35,25 @@ class ScenarioTask(OutsideTask):
     deaths = births = False
 
     def describe(self) -> tuple[Description, Trial]:
-        self._streams = [torch.get_rng_state(), np.random.get_state(), random.getstate()]
+        self._rng = [torch.get_rng_state(), np.random.get_state(), random.getstate()]
         given = self.source.arguments
         discrete = self.options.discrete or given.get("multidiscrete_actions")
         if discrete and given.get("continuous_actions"):
             raise InputError("env.continuous_actions needs --learner mappo, ippo or reinforce")
-        self._discrete = self._apart = False  # apart: each of an action's dimensions is a choice
-        with blaming(self.source.name, "being made"):
+        self._discrete = self._multi_discrete = False
+        with as_task_error(self.source.name, "being made"):
             self._env = env = self._built(1, 0)
-            seen, infos = self._seen()
+            seen, infos = self._observe()
         # A mask is for discrete actions, so a scenario that has one is meant for those.
         masked = any(isinstance(x, Mapping) and MASK in x for x in (*seen, *infos))
-        usual = not masked or self.source.format_1
-        self._discrete = bool(discrete or not given.get("continuous_actions", usual))
+        continuous_by_default = not masked or self.source.format_1
+        self._discrete = bool(
+            discrete or not given.get("continuous_actions", continuous_by_default)
+        )
         counts = [_counts(agent, env.world) for agent in env.agents if self._discrete]
         too_many = any(math.prod(own) > MAX_ACTIONS for own in counts)
-        self._apart = bool(given.get("multidiscrete_actions") or too_many)
-        spaces = [ActionSpace(own if self._apart else (math.prod(own),)) for own in counts]
+        self._multi_discrete = bool(given.get("multidiscrete_actions") or too_many)
+        spaces = [ActionSpace(own if self._multi_discrete else (math.prod(own),)) for own in counts]
         spaces = spaces or [ActionSpace.between(x.low, x.high) for x in env.action_space]
         self._shapes = [[tuple(x.shape[1:]) for x in self._leaves(own)] for own in seen]
         self._flattener = flat = Flattener(self._shapes, self.source.image_side)
@@ -68,40 +70,40 @@ class ScenarioTask(OutsideTask):
             origins={"state": "`state` in the first agent's info"},
         )
         self._offered = torch.from_numpy(found.actions.offered).to(self.device)
-        with blaming(self.source.name, "being made"):
-            self._shown(seen, infos, 1)
-        self.limits_origin = "as given" if given.get("max_steps") else "since VMAS sets no limit"
+        with as_task_error(self.source.name, "being made"):
+            self._outputs(seen, infos, 1)
+        self.horizon_origin = "as given" if given.get("max_steps") else "since VMAS sets no limit"
         return found, Trial(given.get("max_steps") or LIMIT)
 
-    def restarted(self, count: int, generator: Generator) -> dict[str, Any]:
+    def reset_simulator(self, count: int, generator: Generator) -> dict[str, Any]:
         (seed,) = self.seeds(1, generator)
-        with blaming(self.source.name, "reset"):
+        with as_task_error(self.source.name, "reset"):
             if self.chosen is None:
-                # Built anew, since some scenarios carry more than their reset clears.
+                # Rebuild it, since some scenarios keep state that their reset does not clear.
                 self._env = self._built(count, seed)
             else:
-                with self._own_streams():
+                with self._own_rng():
                     for row in self.rows(count):
                         self._env.reset_at(row, return_observations=False)
-            return self._shown(*self._seen(), count)
+            return self._outputs(*self._observe(), count)
 
-    def stepped(self, world: World, action: Tensor) -> dict[str, Any]:
+    def step_simulator(self, world: World, action: Tensor) -> dict[str, Any]:
         spaces, count = self.description.actions.spaces, len(action)
         action = self.legal_when_idle(action, self._legal)
         orders = [
             own.view(count, -1)[:, : len(space.low or space.counts)].clone()
             for own, space in zip(action.unbind(1), spaces, strict=True)
         ]
-        with blaming(self.source.name, "a step"), self._own_streams():
+        with as_task_error(self.source.name, "a step"), self._own_rng():
             seen, rewards, done, infos = self._env.step(orders)
-            for name, paid in zip(self.description.names, rewards, strict=True):
-                if paid.numel() != count:
+            for name, own in zip(self.description.names, rewards, strict=True):
+                if own.numel() != count:
                     raise TaskError(
-                        f"the reward of {name} has shape {list(paid.shape)}, and must have one "
+                        f"the reward of {name} has shape {list(own.shape)}, and must have one "
                         f"value for each of the {count} environments"
                     )
-            reward = torch.stack([paid.reshape(count) for paid in rewards], 1).float()
-            return self._shown(seen, infos, count) | {"terminated": done, "reward": reward}
+            reward = torch.stack([own.reshape(count) for own in rewards], 1).float()
+            return self._outputs(seen, infos, count) | {"terminated": done, "reward": reward}
 
     def positions(self, world: World) -> Tensor:
         places = torch.stack([agent.state.pos for agent in self._env.agents], 1)
@@ -112,14 +114,14 @@ class ScenarioTask(OutsideTask):
         if kind is None or self._discrete:
             lacks = "continuous actions" if kind else "a HeuristicPolicy beside its scenario"
             raise InputError(f"the heuristic needs {lacks}, which {self.source.name} lacks")
-        with blaming(self.source.name, "its heuristic"):
+        with as_task_error(self.source.name, "its heuristic"):
             policy, ranges = kind(continuous_action=True), [x.u_range for x in self._env.agents]
         sizes = [sum(map(math.prod, shapes)) for shapes in self._shapes]
 
         def act(observation: Tensor) -> Tensor:
             seen = observation.flatten(0, -3)
             action = seen.new_zeros(*seen.shape[:2], self.n_actions)
-            with blaming(self.source.name, "its heuristic"):
+            with as_task_error(self.source.name, "its heuristic"):
                 for slot, (size, reach) in enumerate(zip(sizes, ranges, strict=True)):
                     own = policy.compute_action(seen[:, slot, :size].clone(), reach) / reach
                     action[:, slot, : own.shape[-1]] = own
@@ -129,7 +131,7 @@ class ScenarioTask(OutsideTask):
 
     def scene(self, world: World, action: Tensor | None) -> Scene:
         try:
-            with self._own_streams():
+            with self._own_rng():
                 return Scene.of_picture(self._env.render("rgb_array"))
         except ImportError as error:
             raise InputError(f"VMAS needs OpenGL, EGL and GLU to draw ({error})") from None
@@ -138,12 +140,14 @@ class ScenarioTask(OutsideTask):
         scenario = self.source.make()
         named = named_by(scenario.make_world) - {"batch_dim", "device"}
         left = self.source.left_over().items()
-        options = {k: v for k, v in left if k in named or k not in (*_ACTED_ON, *_FORMS)}
+        options = {
+            k: v for k, v in left if k in named or k not in (*_VMAS_OPTIONS, *_IGNORED_OPTIONS)
+        }
         if not takes_any(scenario.make_world) and (unknown := options.keys() - named):
-            raise self.source.refusal(min(unknown), named)
-        # Bound here, since `Environment` would keep those that share a name with its own.
+            raise self.source.unknown_option(min(unknown), named)
+        # Bind the options here, or `Environment` would take those that share a name with its own.
         scenario.make_world = partial(scenario.make_world, **options)
-        with self._own_streams(), warnings.catch_warnings():
+        with self._own_rng(), warnings.catch_warnings():
             warnings.filterwarnings("error", "Scenario kwargs")
             try:
                 return Environment(
@@ -151,7 +155,7 @@ class ScenarioTask(OutsideTask):
                     count,
                     self.device,
                     continuous_actions=not self._discrete,
-                    multidiscrete_actions=self._apart,
+                    multidiscrete_actions=self._multi_discrete,
                     seed=seed,
                     clamp_actions=True,
                 )
@@ -161,26 +165,26 @@ class ScenarioTask(OutsideTask):
                 ) from None
 
     @contextmanager
-    def _own_streams(self) -> Iterator[None]:
+    def _own_rng(self) -> Iterator[None]:
         """All VMAS environments in a process would otherwise draw from one stream."""
         others = list(Environment.vmas_random_state)
-        Environment.vmas_random_state[:] = self._streams
+        Environment.vmas_random_state[:] = self._rng
         try:
             yield
         finally:
-            self._streams = list(Environment.vmas_random_state)
+            self._rng = list(Environment.vmas_random_state)
             Environment.vmas_random_state[:] = others
 
-    def _seen(self) -> tuple[Any, Any]:
-        """Observations and infos. Some scenarios have an info only once they have paid a reward."""
-        with self._own_streams():
+    def _observe(self) -> tuple[Any, Any]:
+        """Observations and infos. Some scenarios have no info until a reward has been computed."""
+        with self._own_rng():
             seen = self._env.get_from_scenario(True, False, False, False)[0]
             try:
                 return seen, self._env.get_from_scenario(False, False, True, False)[0]
             except (AttributeError, KeyError):
                 return seen, [{}] * len(seen)
 
-    def _shown(self, observations: list[Any], infos: list[Any], count: int) -> dict[str, Any]:
+    def _outputs(self, observations: list[Any], infos: list[Any], count: int) -> dict[str, Any]:
         found = self.description
         flat = torch.zeros(count, len(found.names), found.obs_size, device=self.device)
         self._legal = legal = self._offered.repeat(count, 1, 1)
@@ -196,10 +200,10 @@ class ScenarioTask(OutsideTask):
                 found.origins["masks"] = mask_origin(masked) + unused
                 if self._discrete:
                     restrict(legal[:, slot], mask.reshape(count, -1), found, slot)
-        shown = {"observation": flat, "legal": legal, "alive": legal.any(-1)}
+        outputs = {"observation": flat, "legal": legal, "alive": legal.any(-1)}
         if found.state_size:
-            shown["state"] = infos[0]["state"].reshape(count, -1).float()
-        return shown | read_batched(infos, flat.new_zeros(count), found.origins)
+            outputs["state"] = infos[0]["state"].reshape(count, -1).float()
+        return outputs | read_batched(infos, flat.new_zeros(count), found.origins)
 
     def _leaves(self, seen: Any) -> Iterator[Tensor]:
         if isinstance(seen, Mapping):
@@ -211,5 +215,6 @@ class ScenarioTask(OutsideTask):
 
 
 def _counts(agent: Any, world: Any) -> tuple[int, ...]:
-    """The options in each dimension of its action, and of any word that it says."""
-    return (*agent.discrete_action_nvec, *[world.dim_c] * bool(world.dim_c and not agent.silent))
+    """The number of options in each dimension of an agent's action, with VMAS's communication."""
+    counts = tuple(agent.discrete_action_nvec)
+    return (*counts, world.dim_c) if world.dim_c and not agent.silent else counts

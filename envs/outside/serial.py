@@ -15,7 +15,7 @@ from commrl.envs.outside.copies import Calls, Copies, Workers
 from commrl.envs.outside.description import Description
 from commrl.envs.outside.finding import Source, is_importable
 from commrl.envs.outside.game import Game, blank
-from commrl.envs.outside.options import Adapting
+from commrl.envs.outside.options import AdapterOptions
 from commrl.envs.outside.trying import Trial, try_out
 from commrl.envs.tasks.base import Scene, World
 
@@ -24,12 +24,15 @@ EVALUATED_COPIES = 64
 
 
 class SerialTask(OutsideTask):
-    """A game that turns out to be slow moves to workers when all its episodes next restart."""
+    """Copies of a game that has no batch, stepped one after another.
+
+    If its steps turn out to be slow, it moves to worker processes at the next full reset.
+    """
 
     reused_in_evaluation = True
 
     def __init__(
-        self, source: Source, options: Adapting, device: torch.device, sample: Game
+        self, source: Source, options: AdapterOptions, device: torch.device, sample: Game
     ) -> None:
         self._sample = sample
         super().__init__(source, options, device)
@@ -43,7 +46,7 @@ class SerialTask(OutsideTask):
             self.source = replace(self.source, draws_globally=False)
             return self._sample.description, Trial(self._sample.description.limit, repeatable=False)
         timeout = self.options.timeout
-        # A task that is kept out of this process may have a reason to be.
+        # If the user asked for workers, even the trial episodes run outside this process.
         copies = (
             Workers(self.source, timeout, 1)
             if self.options.workers
@@ -62,38 +65,43 @@ class SerialTask(OutsideTask):
         return found, trial
 
     def for_evaluation(self) -> "SerialTask":
-        """What its copies carry from one episode to the next would make an evaluation differ."""
-        return self if self.repeatable or self._sample.slow else self.twin()
+        """Use new copies if state carried between episodes could change the result."""
+        return self if self.repeatable or self._sample.slow else self.clone()
 
-    def twin(self) -> Self:
-        twin = super().twin()
-        twin._copies = Copies(self.source, self.options.timeout)
-        return twin
+    def clone(self) -> Self:
+        clone = super().clone()
+        clone._copies = Copies(self.source, self.options.timeout)
+        return clone
 
     def close(self) -> None:
         super().close()
         self._copies.close()
 
-    def restarted(self, count: int, generator: Generator) -> dict[str, Any]:
-        if isinstance(self._copies, Copies) and self.chosen is None and (n := self._workers(count)):
+    def reset_simulator(self, count: int, generator: Generator) -> dict[str, Any]:
+        if (
+            isinstance(self._copies, Copies)
+            and self.chosen is None
+            and (n := self._worker_count(count))
+        ):
             self._copies.close()
             self._copies = Workers(self.source, self.options.timeout, n)
         seeds = self.seeds(count, generator)
-        return self._shown("reset", {row: (seeds[row],) for row in self.rows(count)}, count)
+        return self._outputs("reset", {row: (seeds[row],) for row in self.rows(count)}, count)
 
-    def stepped(self, world: World, action: Tensor) -> dict[str, Any]:
+    def step_simulator(self, world: World, action: Tensor) -> dict[str, Any]:
         actions, over = action.cpu().numpy(), (world["terminated"] | world["truncated"]).tolist()
         calls = {row: (actions[row],) for row in self.rows(len(action)) if not over[row]}
         began = time.perf_counter()
-        shown = self._shown("step", calls, len(action))
+        outputs = self._outputs("step", calls, len(action))
         self._seconds += time.perf_counter() - began
         self._steps += len(calls)
-        return shown | {name: shown[name] | world[name] for name in ("terminated", "truncated")}
+        return outputs | {name: outputs[name] | world[name] for name in ("terminated", "truncated")}
 
     def scene(self, world: World, action: Tensor | None) -> Scene:
         return Scene.of_picture(self._copies.call("render", {0: ()})[0])
 
-    def _workers(self, count: int) -> int:
+    def _worker_count(self, count: int) -> int:
+        """The number of worker processes for `count` copies, or 0 to stay in this process."""
         if self.options.workers is not None:
             return int(self.options.workers)
         if not is_importable(self.source.name):
@@ -101,9 +109,9 @@ class SerialTask(OutsideTask):
         if self._sample.slow:  # it waits on a game in another process, so cores are no limit
             return max(count, usable_cores())
         slow = self._seconds > SLOW_STEP * self._steps and min(count, usable_cores()) > 1
-        return usable_cores() * slow
+        return usable_cores() if slow else 0
 
-    def _shown(self, method: str, calls: Calls, count: int) -> dict[str, Any]:
+    def _outputs(self, method: str, calls: Calls, count: int) -> dict[str, Any]:
         answers: dict[int, Any] = self._copies.call(method, calls)
         idle = blank(self.description)
         rows = [answers.get(row, idle) for row in range(count)]

@@ -17,20 +17,24 @@ Path = tuple[Any, ...]
 _ARRAYS = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
-class Sight:
-    """`first` is an observation, which may hold the space's value beside a mask."""
+class ObservationReader:
+    """Reads one agent's observations as a list of float arrays, one for each leaf of `space`.
+
+    `first` is a sample, which shows whether the value is wrapped in a dictionary beside a mask.
+    """
 
     def __init__(self, agent: str, space: Any, first: Any) -> None:
         described = isinstance(space, spaces.Dict) and "observation" in space.spaces
         wrapped = isinstance(first, Mapping) and "observation" in first and not described
-        self._agent, self._leaves = agent, list(_leaves(agent, space, ("observation",) * wrapped))
+        path = ("observation",) if wrapped else ()
+        self._agent, self._leaves = agent, list(_leaves(agent, space, path))
         self.shapes = [_shape(leaf) for _, leaf in self._leaves]
 
     def read(self, seen: Any, check_bounds: bool) -> list[np.ndarray]:
         return [_read(self._agent, seen, *leaf, check_bounds) for leaf in self._leaves]
 
     def fields(self) -> list[dict[str, Any]]:
-        """Where `read`'s results lie, for an exported agent, which has no gymnasium."""
+        """Each leaf's place in the flat vector, for an exported agent, which lacks Gymnasium."""
         fields, start = [], 0
         for path, space in self._leaves:
             field = {"path": path, "start": start, "size": spaces.flatdim(space)}
@@ -44,8 +48,11 @@ class Sight:
         return fields
 
 
-class Controls:
-    """A nested action is its leaves end to end: all choices, or all continuous."""
+class ActionAdapter:
+    """Converts between one agent's action space and flat actions.
+
+    A nested space's leaves are laid end to end, and must be all discrete or all continuous.
+    """
 
     def __init__(self, agent: str, space: Any) -> None:
         self._agent, self.space, self._leaves = agent, space, list(_leaves(agent, space, ()))
@@ -65,8 +72,8 @@ class Controls:
             counts, firsts = (sum(each, ()) for each in zip(*map(_choices, leaves), strict=True))
             self.flat = ActionSpace(counts, firsts=firsts, nesting=nesting)
 
-    def order(self, values: Any) -> Any:
-        """The environment's own form of a list of choices, counted from 0, or of an array."""
+    def native_action(self, values: Any) -> Any:
+        """Convert choices counted from 0, or continuous values, to a member of the space."""
         if isinstance(self.space, spaces.Discrete):
             return self.flat.firsts[0] + values[0]
         rest = np.add(values, self.flat.firsts) if self.flat.counts else values

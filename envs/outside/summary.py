@@ -1,4 +1,4 @@
-"""What a run says, as it starts, about how it reads an outside task."""
+"""The summary of an outside task that a run prints as it starts."""
 
 from collections.abc import Sequence
 
@@ -7,9 +7,11 @@ from commrl.envs.outside.description import Description
 MOST_NAMES = 6
 
 
-def understood(
+def summarise(
     task: str, found: Description, teams: Sequence[int], why: str, horizon: str, repeatable: bool
 ) -> list[str]:
+    """Describe the task's teams, spaces, horizon, masks, state and success, a line for each."""
+
     def those(chosen: Sequence[object], one: object) -> str:
         return _few([name for name, x in zip(found.names, chosen, strict=True) if x == one])
 

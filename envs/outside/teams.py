@@ -1,4 +1,4 @@
-"""Who plays with whom. Rewards are strong evidence of that, and names are weak."""
+"""Inferring an outside task's teams. Rewards are strong evidence, and agents' names are weak."""
 
 import re
 from collections.abc import Sequence
@@ -10,13 +10,16 @@ from commrl.core.errors import InputError
 from commrl.envs.outside.description import Description
 
 MAX_TEAMS = 8
-TELLING_STEPS = 3  # at which rewards differ from the usual, before anything is made of them
+# Rewards count as evidence once this many steps differ from the commonest one.
+MIN_EVIDENCE_STEPS = 3
 _ADVERSARY = re.compile(r"adversar|^eve_\d+$")  # as mpe2 names them
-_COLOUR = re.compile(r"(?:^|_)(red|blue)[a-z]*_?\d+$")  # and MAgent2
+_COLOUR = re.compile(r"(?:^|_)(red|blue)[a-z]*_?\d+$")  # as MAgent2 names them
+# The rule by which runs stored in format 1 were split into teams.
 _FORMAT_1 = re.compile(r"adversar|^eve(_\d+)?$|^red(?![a-z])")
 
 
 def given_teams(given: Any, names: Sequence[str]) -> list[int]:
+    """Check the value of `env.teams`."""
     whole = isinstance(given, list | tuple) and all(type(team) is int for team in given)
     numbers = set(given) if whole else set()
     if not (whole and len(given) == len(names) and numbers == set(range(len(numbers)))):
@@ -32,7 +35,7 @@ def given_teams(given: Any, names: Sequence[str]) -> list[int]:
 def inferred_teams(
     description: Description, rewards: np.ndarray, format_1: bool
 ) -> tuple[list[int], str]:
-    """Each agent's team, and the evidence. `rewards` [steps, N] are from random play."""
+    """Each agent's team, and the evidence. `rewards` `[steps, N]` are from random play."""
     names = description.names
     sides, why = description.teams, "as the task declares"
     if sides is None and format_1:
@@ -41,14 +44,14 @@ def inferred_teams(
         sides, why = _opposed(rewards), "since their rewards are opposite"
     if sides is None and not (rewards.any() and (rewards == rewards[:, :1]).all()):
         sides, why = _named(names), "by their names"
-    if sides is None and cancel(rewards):
+    if sides is None and are_constant_sum(rewards):
         raise ask_for_teams(names)
     teams = [int(side != sides[0]) for side in sides] if sides else [0] * len(names)
     return teams, why if any(teams) else "since nothing sets them apart"
 
 
-def cancel(rewards: np.ndarray, steps: int = TELLING_STEPS) -> bool | None:
-    """Whether one agent's gain is always the others' loss; None if too few steps tell."""
+def are_constant_sum(rewards: np.ndarray, steps: int = MIN_EVIDENCE_STEPS) -> bool | None:
+    """Whether `rewards` `[steps, N]` are constant-sum; None if fewer than `steps` are evidence."""
     if len(varied := _varied(rewards)) < steps:
         return None
     return bool(np.ptp(rewards.sum(1)) <= 1e-5 * np.abs(varied).max())
@@ -63,7 +66,10 @@ def ask_for_teams(names: Sequence[str]) -> InputError:
 
 
 def _varied(rewards: np.ndarray) -> np.ndarray:
-    """The steps that differ from the commonest, less it: a constant cost hides no rivalry."""
+    """The steps whose rewards differ from the commonest step's, with that subtracted.
+
+    The subtraction keeps a constant cost per step from hiding that the rewards are opposite.
+    """
     if not len(rewards):
         return rewards
     rows, counts = np.unique(rewards, axis=0, return_counts=True)
@@ -73,7 +79,7 @@ def _varied(rewards: np.ndarray) -> np.ndarray:
 
 def _opposed(rewards: np.ndarray) -> list[bool] | None:
     """The two sides, if every reward is a multiple of one pattern that has both signs."""
-    if len(varied := _varied(rewards)) < TELLING_STEPS:
+    if len(varied := _varied(rewards)) < MIN_EVIDENCE_STEPS:
         return None
     pattern = varied[0] / np.linalg.norm(varied[0])
     rest = varied - np.outer(varied @ pattern, pattern)

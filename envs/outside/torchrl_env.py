@@ -19,11 +19,11 @@ from commrl.core.errors import InputError, TaskError
 from commrl.envs.outside.base import OutsideTask, require_limits, restrict
 from commrl.envs.outside.description import Actions, ActionSpace, Description
 from commrl.envs.outside.figures import MASK, SUCCESS_KEYS
-from commrl.envs.outside.finding import Source, blaming
-from commrl.envs.outside.game import Game, Shown, blank, declared_limit
+from commrl.envs.outside.finding import Source, as_task_error
+from commrl.envs.outside.game import Game, Outputs, blank, declared_limit
 from commrl.envs.outside.observations import Flattener
 from commrl.envs.outside.reported import read_batched
-from commrl.envs.outside.streams import Streams
+from commrl.envs.outside.rng import IsolatedRNG
 from commrl.envs.outside.trying import Trial, try_out
 from commrl.envs.tasks.base import World
 
@@ -36,8 +36,8 @@ _NOT_OBSERVED |= {"reward", "episode_reward"}
 class _Group:
     key: tuple[str, ...]
     slots: slice
-    acts: dict[Any, Any]  # each action's key and spec, in the order that its values have
-    sees: list[Any]
+    action_specs: dict[Any, Any]  # each action's key and spec, in the order that its values have
+    observation_keys: list[Any]
     mask: Any  # the key of its action mask, if it has one
 
 
@@ -55,16 +55,20 @@ class Groups:
             listed = declared.get(keys.name(group.key)) if not source.format_1 else None
             for agent in range(group.slots.stop - group.slots.start):
                 names.append(str(listed[agent]) if listed else f"{keys.name(group.key)}_{agent}")
-                spaces.append(_joined([_action_space(x[*own, agent]) for x in group.acts.values()]))
-                shapes.append([tuple(seen[k].shape[self._axis + 1 :]) for k in group.sees])
+                spaces.append(
+                    _joined([_action_space(x[*own, agent]) for x in group.action_specs.values()])
+                )
+                shapes.append(
+                    [tuple(seen[k].shape[self._axis + 1 :]) for k in group.observation_keys]
+                )
         self._flattener = flat = Flattener(shapes, source.image_side)
         state = env.observation_spec.get(keys.STATE, None)
-        nested = isinstance(state, Composite)
-        self._state = (
-            [(keys.STATE, *keys.path(k)) for k in state.keys(True, True)] if nested else []
-        )
-        self._state = [] if source.format_1 and nested else self._state
-        self._state += [(keys.STATE,)] * (state is not None and not nested)
+        self._state: list[tuple[str, ...]] = []
+        if isinstance(state, Composite):
+            if not source.format_1:
+                self._state = [(keys.STATE, *keys.path(k)) for k in state.keys(True, True)]
+        elif state is not None:
+            self._state = [(keys.STATE,)]
         size = sum(env.observation_spec[key].shape[self._axis :].numel() for key in self._state)
         origins = {"state": "the key `state`"}
         if any(group.mask for group in self._groups):
@@ -83,7 +87,7 @@ class Groups:
         )
 
     def _found_groups(self) -> Iterator[_Group]:
-        env, acts, first = self.env, dict[tuple[str, ...], dict[Any, Any]](), 0
+        env, action_specs, first = self.env, dict[tuple[str, ...], dict[Any, Any]](), 0
         for key in env.action_keys:
             # The shortest path to an axis of agents: below it, an action may be nested.
             paths = (keys.path(key)[:end] for end in range(1, len(keys.path(key))))
@@ -93,19 +97,19 @@ class Groups:
                     f"the action {key!r} must be in a group whose spec has an axis of agents, as "
                     'in ("agents", "action")'
                 )
-            acts.setdefault(group, {})[key] = env.full_action_spec[key]
-        for group, own in acts.items():
-            shown = list(env.observation_spec[group].keys(True, True))
-            sees = [key for key in shown if not _NOT_OBSERVED & set(keys.path(key))]
-            if not sees:
+            action_specs.setdefault(group, {})[key] = env.full_action_spec[key]
+        for group, own in action_specs.items():
+            outputs = list(env.observation_spec[group].keys(True, True))
+            observation_keys = [key for key in outputs if not _NOT_OBSERVED & set(keys.path(key))]
+            if not observation_keys:
                 raise InputError(f"the group {keys.name(group)} needs observations")
-            mask = next((key for key in shown if keys.path(key)[-1] == MASK), None)
+            mask = next((key for key in outputs if keys.path(key)[-1] == MASK), None)
             count = env.full_action_spec[group].shape[self._axis]
-            yield _Group(group, slice(first, first := first + count), own, sees, mask)
+            yield _Group(group, slice(first, first := first + count), own, observation_keys, mask)
 
     def reset(self, seed: int) -> dict[str, Any]:
         self.env.set_seed(seed)
-        # PettingZoo's wrapper spends that seed on a reset of its own.
+        # PettingZoo's wrapper uses that seed up in a reset of its own, so it needs it again.
         self._now = self.env.reset(
             **{"seed": seed} if isinstance(self._base, PettingZooWrapper) else {}
         )
@@ -113,25 +117,25 @@ class Groups:
             masks = [self._now[group.key].get("mask", None) for group in self._groups]
             acting = sum(0 if x is None else int(x.sum()) for x in masks)
             self._turns = acting == self._now.numel() and hasattr(self._base, "agent_selection")
-        return self._shown(self._now)
+        return self._outputs(self._now)
 
     def reset_some(self, chosen: Tensor) -> dict[str, Any]:
         self._now = self.env.reset(self._now.set("_reset", chosen.view_as(self._now[keys.DONE])))
-        return self._shown(self._now)
+        return self._outputs(self._now)
 
     def step(self, action: Tensor) -> dict[str, Any]:
         for group in self._groups:
-            self._now.update(dict(self._orders(action, group)))
+            self._now.update(dict(self._native_actions(action, group)))
         stepped = self.env.step(self._now)
-        shown, self._now = self._shown(stepped["next"]), step_mdp(stepped, exclude_reward=False)
+        outputs, self._now = self._outputs(stepped["next"]), step_mdp(stepped, exclude_reward=False)
         if self._axis:  # one that has ended must not be stepped again
             self._now = self.env.maybe_reset(self._now.clone())
-        return shown
+        return outputs
 
     def legal_now(self) -> Tensor:
-        return self._shown(self._now)["legal"]
+        return self._outputs(self._now)["legal"]
 
-    def _orders(self, action: Tensor, group: _Group) -> Iterator[tuple[Any, Tensor]]:
+    def _native_actions(self, action: Tensor, group: _Group) -> Iterator[tuple[Any, Tensor]]:
         actions, slots = self.description.actions, group.slots
         action = action.narrow(self._axis, slots.start, slots.stop - slots.start)
         if (parts := len(actions.spaces[slots.start].counts)) and actions.continuous:
@@ -139,42 +143,44 @@ class Groups:
         action = action.reshape(*action.shape[: self._axis + 1], -1)
         if not parts:  # the values of an agent who waits are not used, but must be in range
             action = action.nan_to_num(neginf=0)
-        for key, spec in group.acts.items():
+        for key, spec in group.action_specs.items():
             size = 1 if isinstance(spec, OneHot) else spec.shape[self._axis + 1 :].numel()
             own, action = action[..., :size], action[..., size:]
             own = one_hot(own, spec.shape[-1]) if isinstance(spec, OneHot) else own
             own = own.reshape(spec.shape).to(spec.dtype)
-            yield key, own + spec.space.low if _is_whole_box(spec) else own
+            yield key, own + spec.space.low if _is_integer_box(spec) else own
 
-    def _shown(self, step: Any) -> dict[str, Any]:
+    def _outputs(self, step: Any) -> dict[str, Any]:
         batch, found, done = step.batch_size, self.description, step[keys.DONE]
-        shown: dict[str, Any] = {
+        outputs: dict[str, Any] = {
             name: torch.from_numpy(x).to(done.device).expand(batch + x.shape).clone()
             for name, x in blank(found).items()
         }
-        shown["terminated"] = step[keys.TERMINATED].reshape(batch).clone()
+        outputs["terminated"] = step[keys.TERMINATED].reshape(batch).clone()
         if isinstance(self._base, VmasWrapper) and self._base.max_steps:
-            # It calls its time limit an end.
-            shown["terminated"] &= (self._base.steps < self._base.max_steps).view(batch)
-        shown["truncated"] = done.reshape(batch) & ~shown["terminated"]
+            # VMAS reports its time limit as a termination.
+            outputs["terminated"] &= (self._base.steps < self._base.max_steps).view(batch)
+        outputs["truncated"] = done.reshape(batch) & ~outputs["terminated"]
         common = {key: step[key] for key in SUCCESS_KEYS if key in step.keys()}  # noqa: SIM118
         common |= step["info"].to_dict() if "info" in step.keys() else {}  # noqa: SIM118
         infos = []
         for group in self._groups:
-            infos += [common | own for own in self._show_group(step, group, shown)]
+            infos += [common | own for own in self._read_group(step, group, outputs)]
         if found.state_size:
-            shown["state"] = torch.cat(
+            outputs["state"] = torch.cat(
                 [step[k].reshape(*batch, -1).float() for k in self._state], -1
             )
-        return shown | read_batched(infos, shown["reward"][..., 0] * 0, found.origins)
+        return outputs | read_batched(infos, outputs["reward"][..., 0] * 0, found.origins)
 
-    def _show_group(self, step: Any, group: _Group, shown: dict[str, Any]) -> list[dict[str, Any]]:
+    def _read_group(
+        self, step: Any, group: _Group, outputs: dict[str, Any]
+    ) -> list[dict[str, Any]]:
         """Fill in the group's slots, and return its agents' infos."""
         own, slots, found, axis = step[group.key], group.slots, self.description, self._axis
 
         def flags(key: str, default: bool) -> Tensor:
             value = own.get(key, None)
-            like = shown["alive"][..., slots]
+            like = outputs["alive"][..., slots]
             return (
                 torch.full_like(like, default)
                 if value is None
@@ -184,25 +190,25 @@ class Groups:
         acting = flags("alive" if "alive" in own.keys() else "mask", True)  # noqa: SIM118
         ended, cut = flags(keys.TERMINATED, False), flags(keys.TRUNCATED, False)
         playing = (acting | bool(self._turns)) & ~ended & ~cut
-        # The value of those whom a time limit stops goes on.
+        # Agents stay alive when the whole episode is truncated, so their value is bootstrapped.
         stopped, over = cut & ~ended, step[keys.DONE].reshape(*step.batch_size, 1)
-        shown["alive"][..., slots] = playing | (stopped & over)
-        shown["stopped"][..., slots] = stopped & ~over
+        outputs["alive"][..., slots] = playing | (stopped & over)
+        outputs["stopped"][..., slots] = stopped & ~over
         if (reward := own.get("reward", step.get("reward", None))) is not None:
-            shown["reward"][..., slots] = reward.reshape(*step.batch_size, -1)
-        arrays = [self._observed(own, group.key, name) for name in group.sees]
-        said = own.select("info", *SUCCESS_KEYS, strict=False)
+            outputs["reward"][..., slots] = reward.reshape(*step.batch_size, -1)
+        arrays = [self._observed(own, group.key, name) for name in group.observation_keys]
+        reported = own.select("info", *SUCCESS_KEYS, strict=False)
         infos = []
         for agent, slot in enumerate(range(slots.start, slots.stop)):
-            seen, legal = [x.select(axis, agent) for x in arrays], shown["legal"][..., slot, :]
-            self._flattener.write(slot, seen, shown["observation"][..., slot, :])
+            seen, legal = [x.select(axis, agent) for x in arrays], outputs["legal"][..., slot, :]
+            self._flattener.write(slot, seen, outputs["observation"][..., slot, :])
             if group.mask and found.actions.spaces[slot].counts:
                 mask = own[group.mask].select(axis, agent).reshape(*step.batch_size, -1)
                 restrict(legal, mask, found, slot)
             if self._turns:
                 waiting = torch.from_numpy(found.actions.waiting(slot)).to(legal.device)
                 legal.copy_(legal.where((acting | ~playing)[..., agent, None], waiting))
-            info = said[(slice(None),) * axis + (agent,)].to_dict() if said.keys() else {}
+            info = reported[(slice(None),) * axis + (agent,)].to_dict() if reported.keys() else {}
             infos.append(info | info.pop("info", {}))
         return infos
 
@@ -223,20 +229,20 @@ class TorchRLGame(Game):
         self._groups = Groups(env, source)
         self.description = self._groups.description
 
-    def begin(self, seed: int) -> Shown:
-        return self._plain(self._groups.reset(seed))
+    def begin(self, seed: int) -> Outputs:
+        return self._to_numpy(self._groups.reset(seed))
 
-    def advance(self, action: np.ndarray) -> Shown:
+    def advance(self, action: np.ndarray) -> Outputs:
         chosen = torch.as_tensor(action, device=self.env.device)
-        return self._plain(self._groups.step(chosen.expand(*self.env.batch_size, *chosen.shape)))
+        return self._to_numpy(self._groups.step(chosen.expand(*self.env.batch_size, *chosen.shape)))
 
     def close(self) -> None:
         self.env.close(raise_if_closed=False)
 
-    def _plain(self, shown: dict[str, Any]) -> Shown:
-        numbers = {name: x.item() for name, x in shown.pop("numbers").items()}
+    def _to_numpy(self, outputs: dict[str, Any]) -> Outputs:
+        numbers = {name: x.item() for name, x in outputs.pop("numbers").items()}
         first = (0,) * len(self.env.batch_size)
-        return {name: x[first].cpu().numpy() for name, x in shown.items()} | {"numbers": numbers}
+        return {name: x[first].cpu().numpy() for name, x in outputs.items()} | {"numbers": numbers}
 
 
 class TorchRLTask(OutsideTask):
@@ -246,15 +252,14 @@ class TorchRLTask(OutsideTask):
 
     def describe(self) -> tuple[Description, Trial]:
         self._by_size: dict[int, Groups] = {}
-        with blaming(self.source.name, "being made"):
+        with as_task_error(self.source.name, "being made"):
             game = TorchRLGame(self.source, self._made(1))
-        if isinstance(
-            _unwrapped(game.env), BatchedEnvBase
-        ):  # 256 of those might be as many processes
+        # A large evaluation batch of a `ParallelEnv` would start as many processes.
+        if isinstance(_unwrapped(game.env), BatchedEnvBase):
             self.eval_batch = None
 
-        def call(row: int, method: str, argument: object) -> Shown:
-            with blaming(self.source.name, f"{method}()"):
+        def call(row: int, method: str, argument: object) -> Outputs:
+            with as_task_error(self.source.name, f"{method}()"):
                 return getattr(game, method)(argument)
 
         with closing(game):
@@ -262,42 +267,45 @@ class TorchRLTask(OutsideTask):
             return found, try_out(call, lambda: found, self.options.horizon)
 
     def for_evaluation(self) -> "TorchRLTask":
-        return self if self.repeatable else self.twin()
+        return self if self.repeatable else self.clone()
 
-    def twin(self) -> Self:
-        twin = super().twin()
-        twin._by_size = {}
-        return twin
+    def clone(self) -> Self:
+        clone = super().clone()
+        clone._by_size = {}
+        return clone
 
     def close(self) -> None:
         super().close()
         while self._by_size:
             self._by_size.popitem()[1].env.close(raise_if_closed=False)
 
-    def restarted(self, count: int, generator: Generator) -> dict[str, Any]:
-        with blaming(self.source.name, "reset()"):
+    def reset_simulator(self, count: int, generator: Generator) -> dict[str, Any]:
+        with as_task_error(self.source.name, "reset()"):
             (seed,) = self.seeds(1, generator)
             if count not in self._by_size:
-                with Streams(seed):
+                with IsolatedRNG(seed):
                     self._by_size[count] = Groups(self._made(count), self.source)
             if self.chosen is None:
-                self._streams = Streams(seed)
+                self._rng = IsolatedRNG(seed)
             groups = self._by_size[count]
-            with self._streams:
+            with self._rng:
                 chosen = self.chosen
-                return self._here(
+                return self._to_device(
                     groups.reset(seed) if chosen is None else groups.reset_some(chosen)
                 )
 
-    def stepped(self, world: World, action: Tensor) -> dict[str, Any]:
+    def step_simulator(self, world: World, action: Tensor) -> dict[str, Any]:
         groups = self._by_size[len(action)]
         if self.chosen is not None and "masks" in self.description.origins:
             action = self.legal_when_idle(action, groups.legal_now().to(self.device))
-        with blaming(self.source.name, "step()"), self._streams:
-            return self._here(groups.step(action.to(groups.env.device)))
+        with as_task_error(self.source.name, "step()"), self._rng:
+            return self._to_device(groups.step(action.to(groups.env.device)))
 
-    def _here(self, shown: dict[str, Any]) -> dict[str, Any]:
-        return {k: self._here(v) if k == "numbers" else v.to(self.device) for k, v in shown.items()}
+    def _to_device(self, outputs: dict[str, Any]) -> dict[str, Any]:
+        return {
+            k: self._to_device(v) if k == "numbers" else v.to(self.device)
+            for k, v in outputs.items()
+        }
 
     def _made(self, count: int) -> Any:
         env = self.source.make(num_envs=count, device=self.device)
@@ -324,7 +332,7 @@ def _joined(spaces: list[ActionSpace]) -> ActionSpace:
     return ActionSpace(counts, low, high, firsts if len(firsts) == len(counts) else ())
 
 
-def _is_whole_box(spec: Any) -> bool:
+def _is_integer_box(spec: Any) -> bool:
     return not spec.dtype.is_floating_point and hasattr(spec.space, "low")
 
 
@@ -341,7 +349,7 @@ def _action_space(spec: Any) -> ActionSpace:
     if not hasattr(spec.space, "low"):
         raise InputError(f"an action must be categorical, one-hot or between bounds, not {spec}")
     low, high = (bound.expand(spec.shape).cpu() for bound in (spec.space.low, spec.space.high))
-    if _is_whole_box(spec):
+    if _is_integer_box(spec):
         counts = (high.double() - low.double() + 1).flatten().tolist()
         return ActionSpace(tuple(map(int, counts)), firsts=tuple(low.flatten().tolist()))
     # An unbounded spec has the ends of its type as its bounds.

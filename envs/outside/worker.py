@@ -14,7 +14,8 @@ from commrl.envs.outside.copies import CLOSING_SECONDS, Copies, end_with_childre
 
 def serve() -> None:
     # A batch system signals every process of a job, and the run needs its games in order to save.
-    # It ends them by closing their input. A handler, unlike SIG_IGN, is not handed on to children.
+    # So workers ignore signals, and end when the run closes their input. A handler is used
+    # because children would inherit SIG_IGN.
     for name in (signal.SIGTERM, signal.SIGINT):
         signal.signal(name, lambda *_: None)
     requests, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
@@ -43,5 +44,5 @@ def serve() -> None:
 
 if __name__ == "__main__":
     serve()
-    # Nobody else can, if the run was killed, end what a game left behind.
+    # If the run was killed, only this process can end the processes that a game left behind.
     end_with_children(os.getpid())

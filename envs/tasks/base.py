@@ -1,4 +1,4 @@
-"""What a task's rules provide. `B` is environments and `N` agents."""
+"""The interface of a task. `B` is the number of environments, and `N` of agent slots."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -15,70 +15,117 @@ MAX_HORIZON = 10_000
 MAX_AGENTS = 1024
 EVAL_BATCH = 256
 
-# Tensors with B first. The caller adds and counts `step`; `terminated` and `success` start False.
-# A task that ends episodes before the horizon, with no final outcome, sets `truncated`.
 World = dict[str, Tensor]
+"""The state of a batch of environments, as named tensors `[B, ...]`.
+
+`TaskEnv` adds three entries, each `[B]`. It counts `step` itself. `terminated` and `success` start
+False, and the task's `step` sets them. A task may also keep `truncated`, to cut an episode short
+before the horizon.
+"""
 
 FLOOR, WALL, GOAL, DOOR = range(4)
 
 
 @dataclass(frozen=True)
 class Bodies:
-    """Units in open ground: the agents, and then their enemies."""
+    """The `U` units of a battle, for drawing: the agents, and then their enemies."""
 
-    places: Tensor  # [U, 2], row and column
-    radius: Tensor  # [U]
-    strength: Tensor  # [U], from 1 down to 0 when dead
-    target: Tensor  # [U], whom it attacks or heals, or -1
+    places: Tensor
+    """`[U, 2]`: each unit's row and column."""
+    radius: Tensor
+    """`[U]`: each unit's radius, in cells."""
+    strength: Tensor
+    """`[U]`: the share of its health and shield that is left, and 0 when dead."""
+    target: Tensor
+    """`[U]`: the index of the unit that it attacks or heals, or -1."""
 
 
 @dataclass(frozen=True)
 class Scene:
     """What to draw of one environment."""
 
-    tiles: Tensor  # [rows, columns] of FLOOR, WALL, GOAL and DOOR
-    places: Tensor  # [N, 2], each agent's row and column
-    goal: str = ""  # what a GOAL tile is
-    picture: Any = None  # an outside task's own RGB image, in place of the rest
+    tiles: Tensor
+    """`[rows, columns]` of `FLOOR`, `WALL`, `GOAL` and `DOOR`."""
+    places: Tensor
+    """`[N, 2]`: each agent's row and column."""
+    goal: str = ""
+    """The label of a `GOAL` tile, such as "prey"."""
+    picture: Any = None
+    """An outside task's own RGB image, which is drawn in place of the rest."""
     bodies: Bodies | None = None
+    """The units of a battle."""
 
     @classmethod
     def of_picture(cls, picture: Any) -> "Scene":
+        """A scene that is only an RGB array, `[H, W, 3]`."""
         return cls(torch.empty(0, 0), torch.empty(0, 2), picture=picture.copy())
 
 
 @dataclass(frozen=True)
 class Medium:
-    """A channel that is part of a task. Only the agents that are `linked` send and hear."""
+    """A channel that is part of a task. Only the agents that are `linked` send and receive."""
 
-    bits: int  # the most that one may send in a step
-    delay: int  # steps
+    bits: int
+    """The most bits that an agent may send in a step."""
+    delay: int
+    """The steps that a message takes to arrive."""
 
 
 class Task(ABC):
-    """Rules as pure functions of a `World`: they never write into one, and `step` draws nothing."""
+    """The rules of a batched task, as pure functions of a `World`.
+
+    A subclass sets `n_agents`, `n_actions` and `obs_size` in `setup`, and implements `start`,
+    `step`, `observe` and `state`. No method may modify the world that it is given or return a view
+    of it as an output, and `step` takes all its randomness from `draw`. `TaskEnv` makes a task a
+    TorchRL environment.
+
+    Args:
+        options: The task's settings, which must have a `horizon`.
+        device: Where its tensors are.
+    """
 
     n_agents: int
+    """The number of agent slots, `N`."""
     n_actions: int
+    """The number of discrete actions over all parts, or of values in a continuous action."""
     obs_size: int
+    """The number of values in one agent's observation."""
     horizon: int
+    """The most steps in an episode."""
     state_high: float = 1.0
-    bounded_state = True  # if not, `state_high` is only its scale
-    continuous = False  # an action is `n_actions` values in [-1, 1]
-    bounded_actions = True  # if not, some of those values may be any size
-    action_parts: int | None = None  # it is this many choices, which share `n_actions` equally
-    image: tuple[int, int, int] | None = None  # an observation starts with these pixels, [H, W, C]
-    repeatable = True  # its seed decides all that an episode draws
-    drops = False  # the world has `dropped`, for an episode that the simulator lost
-    reused_in_evaluation = False  # so costly to start that evaluation borrows it, or its `spare`
-    simulated = False  # it keeps state outside the world, which only a replay can restore
-    eval_batch: int | None = EVAL_BATCH  # episodes evaluated at once; None: as in training
-    usual_steps: int | None = None  # an episode's length, if the horizon only stands in for one
-    skips_idle = False  # a step costs enough to repay giving it the running environments alone
-    deaths = False  # a slot may be empty
-    births = False  # a life may begin after the first step
+    """The state's upper bound, or only its scale if `bounded_state` is False."""
+    bounded_state = True
+    """Whether every value of the state is in `[0, state_high]`."""
+    continuous = False
+    """Whether an action is `n_actions` values in [-1, 1]."""
+    bounded_actions = True
+    """False if some values of a continuous action may lie outside [-1, 1]."""
+    action_parts: int | None = None
+    """The number of choices in a multi-discrete action, which share `n_actions` equally."""
+    image: tuple[int, int, int] | None = None
+    """The height, width and channels of the image that an observation starts with, if any."""
+    repeatable = True
+    """Whether the seed decides all of an episode's randomness."""
+    drops = False
+    """Whether the simulator can lose an episode, which the world then marks as `dropped`."""
+    reused_in_evaluation = False
+    """Whether the task is so costly to start that evaluation uses its `idle_instance`."""
+    simulated = False
+    """Whether a simulator keeps state outside the world, which only a replay can restore."""
+    eval_batch: int | None = EVAL_BATCH
+    """The most episodes to evaluate at once, or None for as many as training runs."""
+    usual_steps: int | None = None
+    """For a task with no time limit, the length of its longest trial episode."""
+    skips_idle = False
+    """Whether `start` and `step` are costly enough to be given only the rows that need them."""
+    deaths = False
+    """Whether a slot can be empty."""
+    births = False
+    """Whether a life can begin after an episode's first step."""
     medium: Medium | None = None
-    stats: tuple[str, ...] = ()  # world entries that evaluation reports
+    """The channel that the task itself defines, if any."""
+    stats: tuple[str, ...] = ()
+    """The names of the world's entries, each `[B]`, that runs report as metrics."""
 
     def __init__(self, options: Any, device: torch.device) -> None:
         self.options, self.device = options, device
@@ -92,112 +139,138 @@ class Task(ABC):
 
     @abstractmethod
     def start(self, count: int, generator: Generator, previous: World | None) -> World:
-        """Begin `count` episodes; `previous` is how the last ones ended."""
+        """Return the world of `count` new episodes, with random numbers from `generator`.
+
+        `previous` is the world that they replace, or None as the environment is being made.
+        """
 
     @abstractmethod
     def step(self, world: World, action: Tensor, noise: World) -> tuple[World, Tensor]:
-        """Apply action [B, N]; return the entries that changed, and reward [B, N]."""
+        """Apply one step's actions.
+
+        Args:
+            world: The world before the step.
+            action: `[B, N]`; `[B, N, action_parts]` if multi-discrete; `[B, N, n_actions]` if
+                continuous.
+            noise: What `draw` returned for this step.
+
+        Returns:
+            The entries of the world that changed, and each agent's reward, `[B, N]`.
+        """
 
     @abstractmethod
     def observe(self, world: World) -> Tensor:
-        """[B, N, obs_size]."""
+        """Return each agent's observation, `[B, N, obs_size]`."""
 
     @abstractmethod
     def state(self, world: World) -> Tensor:
-        """[B, S] in [0, state_high], for training only."""
+        """Return the global state, `[B, S]`, which only training reads."""
 
     def draw(self, count: int, generator: Generator) -> World:
-        """One step's randomness. It ignores the world, so all policies meet the same episodes."""
+        """Draw one step's random numbers, as tensors `[count, ...]`.
+
+        They cannot depend on the world, so all policies meet the same episodes.
+        """
         return {}
 
     def lives(self, world: World) -> tuple[Tensor, Tensor, Tensor]:
-        """Who is alive, whose life has just begun and whose has just ended; each [B, N].
+        """Return who is alive, whose life has just begun, and whose has just ended.
 
-        A task that overrides this also declares `deaths` and `births`.
+        Each is a bool tensor `[B, N]`. By default all agents live for the whole episode. A task
+        that overrides this also sets `deaths` and `births`.
         """
         alive = torch.ones(len(world["step"]), self.n_agents, dtype=torch.bool, device=self.device)
         return alive, alive & (world["step"] == 0)[:, None], alive & world["terminated"][:, None]
 
     def legal(self, world: World) -> Tensor:
-        """[B, N, n_actions], True where an action may be taken."""
+        """Return the action mask, `[B, N, n_actions]`, True where an action may be taken."""
         shape = (len(world["step"]), self.n_agents, self.n_actions)
         return torch.ones(shape, dtype=torch.bool, device=self.device)
 
     def linked(self, world: World) -> Tensor:
-        """[B, N]: who is at the task's `medium`."""
+        """Return `[B, N]`, True for the agents that can use the task's `medium` now."""
         raise NotImplementedError
 
     def select_envs(self, chosen: Tensor | None) -> None:  # noqa: B027
-        """Say which environments the next call is for. Pure rules may as well compute them all."""
+        """Note which environments the next `start` or `step` is for: True in `chosen`, or all.
+
+        Only a simulator needs this. `TaskEnv` discards the other rows of a pure task's results.
+        """
 
     def positions(self, world: World) -> Tensor:
-        """[B, N, 2]: where each agent is."""
+        """Return each agent's position, `[B, N, 2]`, for a channel with a range."""
         raise InputError("agents have no positions in this task, so no range applies")
 
     def heuristic(self) -> Callable[[Tensor], Tensor]:
-        """A scripted policy that comes with the task: from observations to actions."""
+        """Return the task's scripted policy: `[*B, N, obs_size]` -> `[*B, N, n_actions]`."""
         raise InputError("this task comes with no heuristic; only some VMAS scenarios do")
 
     def scene(self, world: World, action: Tensor | None) -> Scene:
-        """The first environment, after the `action` that led to it."""
+        """Describe the first environment for drawing. `action` led to it, and is None at first."""
         raise InputError("this task has no picture")
 
     def steps_kept(self, max_steps: int | None = None) -> int:
-        """The steps to make room for in an episode, with its final observation."""
+        """The rows to allocate for one episode: its steps, and one for its final observation."""
         return min(self.usual_steps or self.horizon, max_steps or self.horizon) + 1
 
     def figures(self) -> World:
-        """Any numbers that the episodes have reported since they began: each [B], NaN if not."""
+        """Return the numbers in the running episodes' infos, each `[B]`, NaN where unreported."""
         return {}
 
     def facts(self, world: World) -> World:
-        """What messages might be about just now, by name: each [B], or NaN if it has no value."""
+        """Return named quantities that messages might be about, for `commrl analyse`.
+
+        Each is `[B]`, and NaN where it has no value yet. By default they are the `stats`.
+        """
         return {name: world[name] for name in self.stats}
 
     def check_rewards(self, reward: Tensor, valid: Tensor) -> None:  # noqa: B027
-        """Check a collection's rewards [B, T, N, 1], on the steps that are `valid` [B, T]."""
+        """Raise if a collection's rewards `[B, T, N, 1]`, where `valid` `[B, T]`, are unusable."""
 
     def summary_lines(self) -> list[str]:
-        """What had to be inferred about an outside task, as lines to show."""
+        """Describe what was inferred about an outside task, in lines that a run prints."""
         return []
 
     def spaces(self) -> list[dict[str, Any]] | None:
-        """For an export: how each agent's own observations and actions map to the padded ones."""
+        """For an export, how each agent's own observations and actions map to the padded ones."""
         return None
 
     def runtime_info(self) -> dict[str, Any]:
-        """What the machine decides that may change results, once the task has been reset."""
+        """Return what depends on the machine and may change results, such as being compiled."""
         return {}
 
     def idle_instance(self) -> "Task":
-        """The task itself or, while it holds running episodes, a twin that it keeps and closes."""
+        """Return the task itself, or a copy that it owns if it is reserved for training."""
         return self
 
     def reserve_for_training(self) -> None:  # noqa: B027
-        """From now on, its episodes run on between collections."""
+        """Declare that episodes continue between collections, so evaluation must not reset them."""
 
     def for_evaluation(self) -> "Task":
-        """The task for one evaluation to borrow. If it is not this one, the caller closes it."""
+        """Return the task for one evaluation. If that is a new copy, the caller closes it."""
         return self
 
     def close(self) -> None:  # noqa: B027
         """Release what an outside simulator holds."""
 
     def team_of_each_agent(self) -> list[int]:
+        """Return each agent's team, counted from 0. By default all share one."""
         return [0] * self.n_agents
 
     def set_progress(self, progress: float) -> None:  # noqa: B027
-        """Follow a curriculum; most tasks have none."""
+        """Move a curriculum to `progress`, the share of the run's schedule that has passed."""
 
 
 class CompactTask(Task):
-    """A task whose observation is wide and mostly zero."""
+    """A task whose observation is wide and mostly zero, so that it has a compact form."""
 
-    entries: int  # K, the most entries that are not zero
+    entries: int
+    """`K`, the most values of an observation that can be non-zero."""
 
     @abstractmethod
     def observe_compact(self, world: World) -> tuple[Tensor, Tensor]:
-        """Index (int32) and value, each [B, N, K]."""
+        """Return the observation's indices (int32) and values, each `[B, N, K]`."""
 
     def observe(self, world: World) -> Tensor:
+        """Expand the compact observation to `[B, N, obs_size]`."""
         return scatter(*self.observe_compact(world), self.obs_size)

@@ -20,7 +20,7 @@ class BeaconOptions(Settings):
 
 
 class Beacon(Task):
-    """Pass on one rare cue; provably needs a message."""
+    """One agent sees one rare cue, which the others can learn only from a message."""
 
     def setup(self) -> None:
         self.n_agents, self.n_actions = self.options.agents, self.options.doors
@@ -57,7 +57,7 @@ class Beacon(Task):
         }
 
     def scene(self, world: World, action: Tensor | None) -> Scene:
-        """Doors above a row of agents. The witness steps up to its cue, and at the end all pick."""
+        """Draw doors above the agents. The witness steps forward when it sees the cue."""
         width, step = max(self.n_actions, self.n_agents), int(world["step"][0])
         tiles = torch.full((4, width), FLOOR)
         tiles[0] = torch.where(torch.arange(width) < self.n_actions, DOOR, WALL)

@@ -28,7 +28,7 @@ class Blocker(Task):
         self.n_agents, self.n_actions, self.obs_size = 3, len(ACTIONS), 2
         self.state_high = HEIGHT * WIDTH - 1
         self._moves = grid.moves(HEIGHT, WIDTH, ACTIONS).to(self.device)
-        self._seen = grid.scaled_coordinates(HEIGHT, WIDTH).to(self.device)
+        self._observations = grid.scaled_coordinates(HEIGHT, WIDTH).to(self.device)
         self._guarded = LAST_ROW - WIDTH + torch.tensor([FIRST, MIDDLE, LAST], device=self.device)
 
     def start(self, count: int, generator: Generator, previous: World | None) -> World:
@@ -44,7 +44,8 @@ class Blocker(Task):
         opening = (LAST_ROW + gap)[:, None]
         targets = self._moves[before, action]
         wants = (targets != before) & ((targets < LAST_ROW) | (targets == opening))
-        # Marked cells are the bits of one integer. Only the first step starts with any.
+        # Agents move in turn, and cannot enter a marked cell. The marks are the bits of an integer.
+        # As in the original, the cells where agents stand start marked only on the first step.
         left, entered = 1 << before, 1 << targets
         marked, moved = left.sum(1) * (world["step"] == 0), []
         for tries, old, new in zip(wants.T, left.T, entered.T, strict=True):
@@ -61,7 +62,7 @@ class Blocker(Task):
         return {"cell": cell, "gap": gap, "terminated": won, "success": won}, reward
 
     def observe(self, world: World) -> Tensor:
-        return self._seen[world["cell"]]
+        return self._observations[world["cell"]]
 
     def positions(self, world: World) -> Tensor:
         return grid.places(world["cell"], WIDTH)

@@ -18,7 +18,7 @@ from commrl.envs.tasks.base import GOAL, MAX_HORIZON, Scene, Task, World
 
 COMPILES_FROM = 1024  # environments; with fewer, a step is mostly overhead
 STRONGEST = 3  # no food needs more than this many agents
-# No two foods lie this near, so no cell is beside two.
+# The offsets from a food at which no other is placed, so that no cell is beside two foods.
 _SPAN = range(-2, 3)
 TOO_NEAR = [(row, col) for row in _SPAN for col in _SPAN if abs(row) + abs(col) <= 2]
 _ID = re.compile(
@@ -55,7 +55,7 @@ class ForagingOptions(Settings):
 
 
 def read_id(text: str) -> ForagingOptions:
-    """The options that one of the package's ids stands for."""
+    """The options that an lbforaging id, such as "8x8-2p-2f-coop", stands for."""
     if not (found := _ID.fullmatch(text)):
         raise InputError(
             f"cannot read the foraging id {text!r}; its form is "
@@ -74,7 +74,7 @@ def read_id(text: str) -> ForagingOptions:
 
 
 class Foraging(Task):
-    """Load foods together. The world holds `things` [B, 3, F + N], as in `foraging_rules`."""
+    """Load foods together. The world holds `things` `[B, 3, F + N]`; see `foraging_rules`."""
 
     skips_idle = True
     stats = ("summed_return",)
@@ -87,11 +87,8 @@ class Foraging(Task):
         self.obs_size = 3 * ((2 * options.sight + 1) ** 2 if layered else foods + agents)
         self._rules = foraging_rules.Rules(side, foods, options.sight, options.penalty, layered)
         self._compiles = options.compile
-        advance, observe, modules = (
-            foraging_rules.advance,
-            foraging_rules.observe,
-            (foraging_rules, lanes),
-        )
+        advance, observe = foraging_rules.advance, foraging_rules.observe
+        modules = (foraging_rules, lanes)
         self._compiled: dict[Callable[..., list[Tensor]], Compiled] = {
             advance: Compiled(advance, self._rules, 3, modules),
             observe: Compiled(observe, self._rules, 1, modules),
@@ -105,30 +102,30 @@ class Foraging(Task):
 
     def start(self, count: int, generator: Generator, previous: World | None) -> World:
         options, cells, foods = self.options, self.options.size**2, self._foods
-        luck = 1 - torch.rand(
+        uniform = 1 - torch.rand(
             count, cells + foods + self.n_agents, generator=generator, device=self.device
         )
-        lots, food_luck, agent_luck = luck.split([cells, foods, self.n_agents], 1)
-        agent_cell, agent_level = (
-            lots.topk(self.n_agents)[1],
-            (agent_luck * options.max_level).ceil(),
+        priorities, food_draws, agent_draws = uniform.split([cells, foods, self.n_agents], 1)
+        agent_cell = priorities.topk(self.n_agents)[1]
+        agent_level = (agent_draws * options.max_level).ceil()
+        # Each food takes the allowed cell of highest random priority, which is a uniform choice.
+        priorities = torch.nn.functional.pad(
+            priorities.scatter(1, agent_cell, 0) * self._inner, [0, 1]
         )
-        # The best lot that is still allowed is uniform among the allowed cells.
-        lots = torch.nn.functional.pad(lots.scatter(1, agent_cell, 0) * self._inner, [0, 1])
         placed = []
         for _ in range(foods):
-            lot, cell = lots.max(1)
-            placed.append(cell.where(lot > 0, cells))
-            lots.scatter_(1, self._too_near[cell], 0)
+            priority, cell = priorities.max(1)
+            placed.append(cell.where(priority > 0, cells))
+            priorities.scatter_(1, self._too_near[cell], 0)
         food_cell = torch.stack(placed, 1).sort(1)[0]
         most = options.max_food_level or agent_level.sort(1)[0][:, :STRONGEST].sum(1, keepdim=True)
-        food_level = (most if options.coop else (food_luck * most).ceil()) * (food_cell < cells)
+        food_level = (most if options.coop else (food_draws * most).ceil()) * (food_cell < cells)
         cell = torch.cat([food_cell % cells, agent_cell], 1)
         level = torch.cat([food_level, agent_level], 1)
         return {
             "things": torch.stack([cell // options.size, cell % options.size, level], 1),
             "spawned": food_level.sum(1).float(),
-            "summed_return": luck.new_zeros(count),
+            "summed_return": uniform.new_zeros(count),
         }
 
     def step(self, world: World, action: Tensor, noise: World) -> tuple[World, Tensor]:

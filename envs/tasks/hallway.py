@@ -10,10 +10,10 @@ from commrl.core.errors import InputError
 from commrl.core.settings import Settings, setting
 from commrl.envs.tasks.base import FLOOR, GOAL, MAX_AGENTS, MAX_HORIZON, WALL, Scene, Task, World
 
-DOWN, UP = 1, 2  # and 0 stays
+DOWN, UP = 1, 2  # action 0 stays
 SPARE_STEPS = 10
 MAX_LENGTH = 1000
-CLASH = 1.5  # prizes that each group pays if several arrive in one step
+CLASH_COST = 1.5  # in prizes: what each group pays if several arrive in one step
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +31,7 @@ PRESETS = {
 
 
 class Hallway(Task):
-    """A group is judged once, when any of its agents reaches cell 0."""
+    """When any agent of a group reaches cell 0, the group wins if all did, and otherwise fails."""
 
     def setup(self) -> None:
         groups, device = _read_groups(self.options.lengths), self.device
@@ -46,12 +46,12 @@ class Hallway(Task):
         self._group_of = torch.tensor(group_of, device=device)
 
     def start(self, count: int, generator: Generator, previous: World | None) -> World:
-        luck = torch.rand(2, count, self.n_agents, generator=generator, device=self.device)
-        birth = (luck[1] * (self.options.delay + 1)).long()
+        uniform = torch.rand(2, count, self.n_agents, generator=generator, device=self.device)
+        birth = (uniform[1] * (self.options.delay + 1)).long()
         none = torch.zeros(count, len(self._sizes), dtype=torch.bool, device=self.device)
         return {
-            "cell": (luck[0] * self._lengths).long() + 1,
-            "birth": birth - birth.amin(1, keepdim=True),  # no step is spent with nobody there
+            "cell": (uniform[0] * self._lengths).long() + 1,
+            "birth": birth - birth.amin(1, keepdim=True),  # the first life begins at step 0
             "judged": none,
             "won": none,
             "failed": none,
@@ -69,12 +69,11 @@ class Hallway(Task):
         count = together.sum(1, keepdim=True)
         # Groups that clash neither win nor fail. As in the original, they move on and earn nothing.
         won, failed = world["won"] | together & (count == 1), world["failed"] | judged & ~together
-        reward = self.options.prize * count * (1 - CLASH * (count > 1))
+        reward = self.options.prize * count * (1 - CLASH_COST * (count > 1))
         changes = {"cell": cell, "judged": world["judged"] | judged, "won": won, "failed": failed}
         over = won.all(1) | failed.all(1) | (world["step"] >= self.horizon - 1)
-        return changes | {"terminated": over, "success": won.all(1)}, reward.repeat(
-            1, self.n_agents
-        )
+        changes |= {"terminated": over, "success": won.all(1)}
+        return changes, reward.repeat(1, self.n_agents)
 
     def lives(self, world: World) -> tuple[Tensor, Tensor, Tensor]:
         alive = self._born(world)

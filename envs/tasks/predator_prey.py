@@ -50,7 +50,7 @@ class PredatorPrey(CompactTask):
 
     def setup(self) -> None:
         side = self.options.size
-        self.n_agents = self.options.predators + self.options.prey_is_agent
+        self.n_agents = len(self.team_of_each_agent())
         self.n_actions = len(ACTIONS)
         self._cells = cells = side * side
         window = grid.windows(side, self.options.vision)
@@ -64,7 +64,8 @@ class PredatorPrey(CompactTask):
         self._scaled = (grid.coordinates(side, side) / (side - 1)).to(self.device)
 
     def team_of_each_agent(self) -> list[int]:
-        return [0] * self.options.predators + [1] * self.options.prey_is_agent
+        predators = [0] * self.options.predators
+        return [*predators, 1] if self.options.prey_is_agent else predators
 
     def start(self, count: int, generator: Generator, previous: World | None) -> World:
         cell = grid.distinct(count, self.options.predators + 1, self._cells, generator)

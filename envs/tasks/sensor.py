@@ -30,8 +30,8 @@ class Sensor(Task):
         return self.draw(count, generator) | {"flawless": flawless}
 
     def draw(self, count: int, generator: Generator) -> World:
-        luck = torch.rand(count, generator=generator, device=self.device)
-        return {"second": luck < self.options.chance}
+        uniform = torch.rand(count, generator=generator, device=self.device)
+        return {"second": uniform < self.options.chance}
 
     def step(self, world: World, action: Tensor, noise: World) -> tuple[World, Tensor]:
         first, second = ((action[:, :-1] == NEXT) & (action[:, 1:] == PREVIOUS)).unbind(1)

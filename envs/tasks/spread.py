@@ -27,7 +27,7 @@ class Spread(Task):
         self.n_agents, self.n_actions, self.obs_size = len(STARTS), len(ACTIONS), 2
         self.state_high = SIDE * SIDE - 1
         self._moves = grid.moves(SIDE, SIDE, ACTIONS).to(self.device)
-        self._seen = grid.scaled_coordinates(SIDE, SIDE).to(self.device)
+        self._observations = grid.scaled_coordinates(SIDE, SIDE).to(self.device)
         self._corner = torch.isin(torch.arange(SIDE * SIDE), torch.tensor(CORNERS)).to(self.device)
         self._starts = torch.tensor([row * SIDE + col for row, col in STARTS], device=self.device)
 
@@ -50,7 +50,7 @@ class Spread(Task):
         return {"cell": cell, "finished": finished, "terminated": won, "success": won}, reward
 
     def observe(self, world: World) -> Tensor:
-        return self._seen[world["cell"]]
+        return self._observations[world["cell"]]
 
     def positions(self, world: World) -> Tensor:
         return grid.places(world["cell"], SIDE)

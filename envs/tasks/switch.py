@@ -8,7 +8,7 @@ from torch import Generator, Tensor
 from commrl.core.settings import Settings, setting
 from commrl.envs.tasks.base import DOOR, FLOOR, GOAL, MAX_HORIZON, Medium, Scene, Task, World
 
-TELL = 1  # and 0 passes
+TELL = 1  # action 0 passes
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -106,6 +106,7 @@ class TrafficJunction(CompactTask):
         stays = world["alive"] & ~left
 
         # The k-th arrival takes the k-th empty slot, while there is one.
+        # Adding 2 ranks the occupied slots last.
         rank = (noise["priority"] + 2 * stays).argsort(1).argsort(1)
         arrivals = noise["arrives"].cumsum(1)
         born = ~stays & (rank < arrivals[:, -1:])

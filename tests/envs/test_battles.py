@@ -123,7 +123,7 @@ def test_a_drawn_team_fights_exactly_as_that_fixed_team_does(race):
     for _ in range(25):
         action, noise = drawn.rand_action()[keys.ACTION], drawn.task.draw(48, None)
         changes, paid = drawn.task.step(drawn.world, action, noise)
-        own = {"luck": noise["luck"][chosen, None]}
+        own = {"cooldown_noise": noise["cooldown_noise"][chosen, None]}
         alike, paid_alike = fixed.task.step(fixed.world, action[chosen, None], own)
         assert_close(changes["units"][chosen], alike["units"][0], atol=1e-3, rtol=1e-4)
         assert_close(paid[chosen], paid_alike[0])
