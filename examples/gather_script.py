@@ -20,32 +20,34 @@ class Sense(Part):
         state = {KNOWN: 1, TARGET: 2}
         super().__init__([keys.OBSERVATION, *state], [keys.SENT, *state], state)
 
-    def compute(self, seen, known, target):
-        sensed = seen[..., 4:5] > 0.5
+    def compute(self, observation, known, target):
+        sensed = observation[..., 4:5] > 0.5
         known = (known > 0) | sensed
-        return known, known.float(), seen[..., 5:7].where(sensed, target)
+        return known, known.float(), observation[..., 5:7].where(sensed, target)
 
 
 class Listen(Part):
+    """Learn the target from the messages that arrive, unless it is already known."""
+
     def __init__(self):
         super().__init__(
             [keys.received(keys.MESSAGE), keys.DELIVERED, KNOWN, TARGET], [KNOWN, TARGET]
         )
 
-    def compute(self, heard, delivered, known, target):
+    def compute(self, received, delivered, known, target):
         count = delivered.sum(-1, keepdim=True)
-        told = heard.sum(-2) / count.clamp(min=1)
+        told = received.sum(-2) / count.clamp(min=1)
         return known.maximum((count > 0).float()), target.where(known > 0, told)
 
 
 class Drive(Part):
-    """To the target if it is known, and otherwise round a circle."""
+    """Steer to the target if it is known, and otherwise search along a circle."""
 
     def __init__(self):
         super().__init__([keys.OBSERVATION, KNOWN, TARGET], [keys.ACTION])
 
-    def compute(self, seen, known, target):
-        place, velocity = seen[..., :2], seen[..., 2:4]
+    def compute(self, observation, known, target):
+        place, velocity = observation[..., :2], observation[..., 2:4]
         angle = torch.atan2(place[..., 1:], place[..., :1]) + 0.6
         ahead = CIRCLE * torch.cat([angle.cos(), angle.sin()], -1)
         return (10 * (target.where(known > 0, ahead) - place) - 2 * velocity).clamp(-1, 1)

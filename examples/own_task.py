@@ -27,11 +27,17 @@ class Doors(ParallelEnv):
 
     def step(self, actions):
         self.time += 1
-        over, seen = self.time == 2, self.observe()
-        paid = {agent: float(over and actions[agent] == self.door) for agent in self.agents}
+        over, observations = self.time == 2, self.observe()
+        rewards = {agent: float(over and actions[agent] == self.door) for agent in self.agents}
         ended = {agent: over or agent == "scout" for agent in self.agents}
         self.agents = [agent for agent in self.agents if not ended[agent]]
-        return seen, paid, ended, dict.fromkeys(ended, False), {agent: {} for agent in ended}
+        return (
+            observations,
+            rewards,
+            ended,
+            dict.fromkeys(ended, False),
+            {agent: {} for agent in ended},
+        )
 
     def observe(self):
         return {agent: self.door if agent == "scout" else self.time for agent in self.agents}

@@ -50,7 +50,7 @@ def train(updates=150):
     env.set_seed(0)
     policy = TensorDictSequential(
         TensorDictModule(MLP(1, 4, num_cells=[16]), [keys.OBSERVATION], [keys.MESSAGE]),
-        # Ours: message -> sent -> received -> inbox.
+        # commrl's parts: message -> sent -> received -> inbox.
         OpenGate(),
         BroadcastChannel(),
         MeanInbox(),

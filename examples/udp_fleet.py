@@ -35,14 +35,14 @@ def library(folder, scratch):
     return built
 
 
-def robot(built, manifest, index, radios, line, loss, delay):
-    """`line` brings what it senses. It waits there for the others to have sent."""
-    code, luck = ctypes.CDLL(str(built)), random.Random(index)
+def robot(built, manifest, index, sockets, pipe, loss, delay):
+    """Run one C agent. `pipe` brings its observations, and UDP carries its messages."""
+    code, rng = ctypes.CDLL(str(built)), random.Random(index)
     agent, size = ctypes.byref(ctypes.c_char.in_dll(code, "agent")), manifest["message"]["bytes"]
     code.commrl_init(agent, index, 0)
-    own, waiting = radios[index], {}
+    own, waiting = sockets[index], {}
     own.setblocking(False)
-    while (step := line.recv()) is not None:
+    while (step := pipe.recv()) is not None:
         tick, observation, alive, legal, born = step
         if born:
             code.commrl_reset(agent)
@@ -50,40 +50,45 @@ def robot(built, manifest, index, radios, line, loss, delay):
         code.commrl_send(
             agent, observation.tobytes(), alive.tobytes(), legal.tobytes(), None, outbox
         )
-        for other, radio in enumerate(radios) if outbox.raw[0] else ():
-            if other != index and luck.random() >= loss:
-                own.sendto(HEADER.pack(index, tick + delay) + outbox.raw[1:], radio.getsockname())
-        line.send(None), line.recv()
+        if outbox.raw[0]:
+            packet = HEADER.pack(index, tick + delay) + outbox.raw[1:]
+            for other, peer in enumerate(sockets):
+                if other != index and rng.random() >= loss:
+                    own.sendto(packet, peer.getsockname())
+        # Wait until every living agent has sent.
+        pipe.send(None)
+        pipe.recv()
         try:
             while packet := own.recv(65536):
                 waiting[HEADER.unpack_from(packet)] = packet[HEADER.size :]
         except BlockingIOError:
-            due = [waiting.pop((sender, tick), None) for sender in range(len(radios))]
+            due = [waiting.pop((sender, tick), None) for sender in range(len(sockets))]
         inbox = b"".join(b"\1" + payload if payload else bytes(1 + size) for payload in due)
         code.commrl_act(agent, inbox, False)
-        line.send(code.chosen())
+        pipe.send(code.chosen())
 
 
-def play(env, lines, episodes, delay):
+def play(env, pipes, episodes, delay):
+    """Step the task with the agents' actions, and return the mean return."""
     import torch
 
-    earned, tick = 0.0, 0
+    total_return, tick = 0.0, 0
     for _ in range(episodes):
         now, tick = env.reset(), tick + delay  # so that no packet reaches the next episode
         while not now["done"]:
             seen, tick = {name: value[0].numpy() for name, value in now["agents"].items()}, tick + 1
-            living = [index for index in range(len(lines)) if seen["alive"][index]]
+            living = [index for index in range(len(pipes)) if seen["alive"][index]]
             for i in living:
                 own = seen["observation"][i], seen["alive"], seen["action_mask"][i]
-                lines[i].send((tick, *own, seen["is_init"][i]))
+                pipes[i].send((tick, *own, seen["is_init"][i]))
             for i in living:
-                lines[i].recv()
+                pipes[i].recv()
             for i in living:
-                lines[i].send(None)
-            actions = [lines[i].recv() if i in living else 0 for i in range(len(lines))]
+                pipes[i].send(None)
+            actions = [pipes[i].recv() if i in living else 0 for i in range(len(pipes))]
             now = env.step(now.set(("agents", "action"), torch.tensor([actions])))["next"]
-            earned += now["agents", "reward"].mean().item()
-    return earned / episodes
+            total_return += now["agents", "reward"].mean().item()
+    return total_return / episodes
 
 
 def main(folder, episodes=200, loss=0.0, delay=0):
@@ -91,21 +96,21 @@ def main(folder, episodes=200, loss=0.0, delay=0):
 
     manifest = json.loads((folder / "manifest.json").read_bytes())
     env = envs.make(manifest["task"], num_envs=1, seed=1, **manifest["task_options"])
-    radios = [socket.socket(type=socket.SOCK_DGRAM) for _ in range(manifest["agents"])]
-    for radio in radios:
-        radio.bind(("127.0.0.1", 0))
-    context, lines = multiprocessing.get_context("spawn"), []
+    sockets = [socket.socket(type=socket.SOCK_DGRAM) for _ in range(manifest["agents"])]
+    for peer in sockets:
+        peer.bind(("127.0.0.1", 0))
+    context, pipes = multiprocessing.get_context("spawn"), []
     with tempfile.TemporaryDirectory() as scratch:
         built = {model: library(folder / model / "c", scratch) for model in set(manifest["models"])}
         for index, model in enumerate(manifest["models"]):
-            near, far = context.Pipe()
-            given = built[model], manifest, index, radios, far, float(loss), int(delay)
+            parent_end, child_end = context.Pipe()
+            given = built[model], manifest, index, sockets, child_end, float(loss), int(delay)
             context.Process(target=robot, args=given, daemon=True).start()
-            far.close()
-            lines.append(near)
-        print(json.dumps({"return": play(env, lines, int(episodes), int(delay))}))
-    for line in lines:
-        line.send(None)
+            child_end.close()
+            pipes.append(parent_end)
+        print(json.dumps({"return": play(env, pipes, int(episodes), int(delay))}))
+    for pipe in pipes:
+        pipe.send(None)
     for process in multiprocessing.active_children():
         process.join()
 
