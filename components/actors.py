@@ -1,4 +1,4 @@
-"""From a head's outputs to an action. TorchRL's exploration type turns chance on or off."""
+"""From a head's outputs to an action. TorchRL's exploration type turns sampling on or off."""
 
 import math
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from commrl.components.part import Part
 from commrl.core import choices, keys
 from commrl.core.compact import Observation, dense
 
-SCALES = (0.02, 2.0)  # past these, exploration is either absent or all clipped
+SCALES = (0.02, 2.0)  # a smaller deviation explores nothing, and a larger one is mostly clipped
 
 
 def _exploring() -> bool:
@@ -19,10 +19,20 @@ def _exploring() -> bool:
 
 
 class EpsilonGreedy(Part):
-    """The best action or, with chance ε, any legal one. ε falls over a `share` of the schedule."""
+    """Take the best action or, with probability ε while exploring, a random legal one.
+
+    Reads `ACTION_VALUE` and `ACTION_MASK`, both `[*B, N, A]`; the mask is True where legal.
+    Writes `ACTION`, `[*B, N]`, with no gradient.
+
+    Args:
+        start: ε at the start of training.
+        end: ε once it has finished falling, which it does linearly.
+        share: The share of the training schedule over which it falls.
+        parts: The number of choices in a multi-discrete action, which is then `[*B, N, parts]`.
+    """
 
     replayed = True
-    epsilon: Tensor  # so that a compiled step sees it change
+    epsilon: Tensor  # a tensor, so that a compiled step sees it change
 
     def __init__(
         self, start: float = 1.0, end: float = 0.05, share: float = 0.2, parts: int | None = None
@@ -43,7 +53,11 @@ class EpsilonGreedy(Part):
 
 
 class CategoricalActor(Part):
-    """Sample from softmax(logits), or take the mode when not exploring."""
+    """Sample an action from softmax(logits), or take the likeliest when not exploring.
+
+    Reads `LOGITS`, `[*B, N, A]`. Writes `ACTION` with no gradient: `[*B, N]`, or `[*B, N, parts]`
+    for a multi-discrete action of that many choices.
+    """
 
     replayed = True
 
@@ -59,16 +73,20 @@ class CategoricalActor(Part):
 
 
 class ActionLikelihood(Part):
-    """The action's log-probability and the distribution's entropy.
+    """A discrete action's log-probability and its distribution's entropy, for a policy gradient.
 
-    With `barrier`, the legal actions' mean log-probability stands in for the entropy. Its gradient
-    does not vanish as the policy grows sure, so no action is ever given up for good.
+    Reads `LOGITS`, `[*B, N, A]`, and `ACTION`. Writes `LOG_PROB` and `ENTROPY`, `[*B, N, 1]`.
+
+    Args:
+        barrier: Also read `ACTION_MASK`, and write the legal actions' mean log-probability as
+            the entropy. That gradient does not vanish as the policy becomes deterministic, so
+            every action keeps being tried.
     """
 
     per_agent = True
 
     def __init__(self, barrier: bool = False) -> None:
-        reads = [keys.LOGITS, keys.ACTION, *[keys.ACTION_MASK] * barrier]
+        reads = [keys.LOGITS, keys.ACTION, *([keys.ACTION_MASK] if barrier else [])]
         super().__init__(reads, [keys.LOG_PROB, keys.ENTROPY])
 
     def compute(
@@ -80,7 +98,15 @@ class ActionLikelihood(Part):
 
 
 class ActionScale(Part):
-    """A learned standard deviation for each of a continuous action's values."""
+    """A learned standard deviation for each value of a continuous action, from 0.02 to 2.
+
+    Reads `ACTION_MEAN`, `[*B, N, A]`, for its shape alone. Writes `ACTION_SCALE`, of that shape.
+
+    Args:
+        actions: `A`.
+        start: The first standard deviation.
+        agents: `N` gives each agent its own; with None they share one.
+    """
 
     def __init__(self, actions: int, start: float, agents: int | None = None) -> None:
         super().__init__([keys.ACTION_MEAN], [keys.ACTION_SCALE])
@@ -93,7 +119,11 @@ class ActionScale(Part):
 
 
 class GaussianActor(Part):
-    """Sample round the mean, or take it when not exploring. The task clips to [-1, 1]."""
+    """Sample a continuous action from a Gaussian, or take its mean when not exploring.
+
+    Reads `ACTION_MEAN` and `ACTION_SCALE`, and writes `ACTION` with no gradient; all are
+    `[*B, N, A]`. It does not clip: the task does that.
+    """
 
     replayed = True
 
@@ -105,7 +135,11 @@ class GaussianActor(Part):
 
 
 class GaussianActionLikelihood(Part):
-    """The log-density and the entropy, over the values that the mask says an agent has."""
+    """A continuous action's log-density and its distribution's entropy, for a policy gradient.
+
+    Reads `ACTION_MEAN`, `ACTION_SCALE`, `ACTION` and `ACTION_MASK`, all `[*B, N, A]`. Writes
+    `LOG_PROB` and `ENTROPY`, `[*B, N, 1]`, summed over the values at which the mask is True.
+    """
 
     per_agent = True
 
@@ -116,13 +150,17 @@ class GaussianActionLikelihood(Part):
     def compute(
         self, mean: Tensor, scale: Tensor, action: Tensor, used: Tensor
     ) -> tuple[Tensor, Tensor]:
-        spread = (scale * math.sqrt(2 * math.pi)).log()
-        density = -0.5 * ((action - mean) / scale).square() - spread
-        return (density * used).sum(-1, True), ((spread + 0.5) * used).sum(-1, True)
+        log_normaliser = (scale * math.sqrt(2 * math.pi)).log()
+        density = -0.5 * ((action - mean) / scale).square() - log_normaliser
+        return (density * used).sum(-1, True), ((log_normaliser + 0.5) * used).sum(-1, True)
 
 
 class RandomActor(Part):
-    """Any legal action, or any in [-1, 1], with equal chances and in evaluation too."""
+    """Choose uniformly among the legal actions, or in `[-1, 1]` if `continuous`.
+
+    Reads `ACTION_MASK`, `[*B, N, A]`, True where legal. Writes `ACTION`: `[*B, N]`,
+    `[*B, N, parts]` for a multi-discrete action, or `[*B, N, A]` for a continuous one.
+    """
 
     replayed = True
 
@@ -131,12 +169,19 @@ class RandomActor(Part):
         self.continuous, self.parts = continuous, parts
 
     def compute(self, legal: Tensor) -> Tensor:
-        luck = torch.rand_like(legal, dtype=torch.float)
-        return 2 * luck - 1 if self.continuous else choices.best(luck + legal, self.parts)
+        noise = torch.rand_like(legal, dtype=torch.float)
+        return 2 * noise - 1 if self.continuous else choices.best(noise + legal, self.parts)
 
 
 class Scripted(Part):
-    """A function in place of a network: from observations [*B, N, size] to actions."""
+    """Act by a function of the observations, in place of a network.
+
+    Reads `OBSERVATION` and writes `ACTION`. It runs only when acting, so nothing trains it.
+
+    Args:
+        function: Maps dense observations, `[*B, N, size]`, to actions.
+        size: The number of values in an observation.
+    """
 
     replayed = True
 

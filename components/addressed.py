@@ -1,4 +1,4 @@
-"""Messages with a packet and a gate for each link: [*B, N, N, width], sender by receiver."""
+"""Messages with a packet and a gate for each link: `[*B, N, N, width]`, sender by receiver."""
 
 from collections.abc import Collection
 from typing import Any
@@ -16,19 +16,22 @@ ASKS = (keys.AGENTS, "asks")  # [*B, N, 1], 1 where any of a living agent's gate
 
 
 def for_each_receiver(value: Tensor, alive: Tensor, agents: int) -> Tensor:
-    """[*B, N, agents, width], from that or from what all receivers get alike."""
+    """Expand a broadcast `[*B, N, width]` to `[*B, N, agents, width]`, if it is one."""
     value = value if value.ndim > alive.ndim else value.unsqueeze(-2)
     return value.expand(*value.shape[:-2], agents, -1)
 
 
 def other_living(alive: Tensor) -> Tensor:
-    """[*B, N, N, 1], True on each link between two living agents."""
+    """The links between two different living agents.
+
+    `alive` `[*B, N, 1]` bool -> `[*B, N, N, 1]`, True where both ends live and are not the same.
+    """
     same = torch.eye(alive.shape[-2], dtype=torch.bool, device=alive.device)
     return (alive & alive.mT & ~same).unsqueeze(-1)
 
 
 class AddressedPack(Pack):
-    """Also gives each link a gate."""
+    """`Pack` with a packet for each link. It also expands `SENT` to `[*B, N, N, 1]`."""
 
     replayed = False
 
@@ -43,7 +46,7 @@ class AddressedPack(Pack):
 
 
 class AddressedLink(Part):
-    """1 where a gate is open between living agents."""
+    """Write `[*B, N, N, 1]`: 1 where the gate is open and both ends are alive."""
 
     def __init__(self, writes: Key = ON_AIR) -> None:
         super().__init__([keys.SENT, keys.ALIVE], [writes])
@@ -53,7 +56,7 @@ class AddressedLink(Part):
 
 
 class AnyLink(Part):
-    """Who asks to speak, for a budget."""
+    """Write `ASKS`: under a budget, an agent asks to speak if any of its links is open."""
 
     def __init__(self) -> None:
         super().__init__([keys.SENT, keys.ALIVE], [ASKS])
@@ -84,6 +87,8 @@ class AddressedReach(Reach):
 
 
 class AddressedDeliver(Deliver):
+    """`Deliver` for packets `[*B, N, N, P]`, which it transposes to receiver by sender."""
+
     def by_receiver(self, packet: Tensor) -> Tensor:
         return packet.transpose(-3, -2)
 
@@ -91,7 +96,8 @@ class AddressedDeliver(Deliver):
 class EachLink(Part):
     """Runs a stage that was written for broadcasts, with the receivers as one more batch axis.
 
-    Its keys that are not `per_agent` have an entry for each link, and so has what it carries.
+    The keys in `per_agent` have one value for each sender, which is repeated for its links. All
+    other keys, and the state that it carries, have one for each link.
     """
 
     def __init__(self, part: Part, agents: int, per_agent: Collection[Key]) -> None:
@@ -115,15 +121,24 @@ class EachLink(Part):
 
 
 class AdaptingEachLink(EachLink):
+    """`EachLink` for a stage that has `adapt`, to which each link is one sample."""
+
     def adapt(self, *inputs: Tensor) -> None:
         pairs = zip(self.in_keys, inputs, strict=True)
         self.part.adapt(*(self._spread(*pair).flatten(0, 1) for pair in pairs))
 
 
 class PruneGate(Part):
-    """In training all is sent. In evaluation, a link is shut if its `score` [*B, N, N, 1] is low.
+    """Send everything in training, and in evaluation close the links with low scores.
 
-    That is at most the `threshold`, or with a `share`, among that share of the lowest scores.
+    Reads `score`, `[*B, N, N, 1]`, sender by receiver, and `ALIVE`. Writes `SENT` in the same
+    shape as `score`, True where open, with no gradient.
+
+    Args:
+        score: The key of each link's score.
+        share: If above 0, this share of links is closed. The cut-off is fitted to the recent
+            scores between living agents, and ties are broken at random.
+        threshold: If `share` is 0, a link is closed when its score is at most this.
     """
 
     adapts_to_steps = True
@@ -135,7 +150,7 @@ class PruneGate(Part):
         self.share, self.floor = share, threshold
         self.register_buffer("threshold", torch.tensor(0.0))
         self.register_buffer("tied", torch.tensor(0.0))
-        if share:  # a part that adapts costs a pass over recent episodes
+        if share:  # only then, since having `adapt` costs a pass over recent episodes
             self.adapt = self._fit
 
     def compute(self, score: Tensor, alive: Tensor) -> Tensor:
@@ -143,8 +158,8 @@ class PruneGate(Part):
             return torch.ones_like(score, dtype=torch.bool)
         if not self.share:
             return score > self.floor
-        lucky = torch.rand_like(score) < self.tied
-        return (score > self.threshold) | ((score == self.threshold) & lucky)
+        wins_tie = torch.rand_like(score) < self.tied
+        return (score > self.threshold) | ((score == self.threshold) & wins_tie)
 
     def _fit(self, score: Tensor, alive: Tensor) -> None:
         if len(scores := score[other_living(alive)]):

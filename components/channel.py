@@ -24,7 +24,7 @@ class Link(Part):
 
 
 class Carrier(Part):
-    """Pass `key` on, as zeros where it was not sent, so that no receiver can read it."""
+    """Pass `key` on, as zeros where it was not sent: `[*B, N, D]` -> `[*B, 1, N, D]`."""
 
     def __init__(self, key: Key) -> None:
         super().__init__([key, ON_AIR], [keys.received(key)])
@@ -41,7 +41,10 @@ class Meter(Part):
 
     def __init__(self, payload: Sequence[Key], bits: int | None = None) -> None:
         super().__init__([ON_AIR, *payload], [keys.BITS, keys.SEND_RATE])
-        self.bits, self.on_air = bits, slice(1 + len(payload))  # where that is among its keys
+        self.bits, self.on_air = (
+            bits,
+            slice(1 + len(payload)),
+        )  # the gate and payload among `in_keys`
 
     def compute(self, on_air: Tensor, *payload: Tensor) -> tuple[Tensor, Tensor]:
         on_air = on_air.detach()
@@ -52,8 +55,14 @@ class Meter(Part):
 class BroadcastChannel(Chain):
     """A perfect link that carries `payload` from each open gate to all, the sender included.
 
-    It writes `delivered` [*B, 1, N], each payload key as received [*B, 1, N, D], `bits` and
-    `send_rate`. The 1 is the receiver axis, on which a channel with separate links has N.
+    Reads `SENT` and `ALIVE`, `[*B, N, 1]`, and each key in `payload`, `[*B, N, D]`. Writes:
+
+    - `keys.received(key)` for each of those, `[*B, 1, N, D]`, zero for the silent and the dead;
+    - `DELIVERED`, `[*B, 1, N]`, True where that sender's message arrived;
+    - `BITS`, 32 for each value sent, and `SEND_RATE`, both `[*B, N, 1]` and with no gradient.
+
+    The 1 is the receiver axis `R`, which is `N` on a channel with separate links. Gradients pass
+    back to the payload, and to a straight-through gate.
     """
 
     def __init__(self, payload: Sequence[Key] = (keys.MESSAGE,)) -> None:
@@ -61,12 +70,15 @@ class BroadcastChannel(Chain):
 
 
 def own(per_link: Tensor) -> Tensor:
-    """What each agent got from itself: [*B, R, N, D] -> [*B, N, D]."""
+    """What each agent got from itself: `[*B, R, N, D]` -> `[*B, N, D]`."""
     if per_link.shape[-3] == 1:
         return per_link.squeeze(-3)
     return per_link.diagonal(dim1=-3, dim2=-2).mT
 
 
 def to_agents(per_receiver: Tensor, agents: int) -> Tensor:
-    """A row for each agent, from one for each receiver or one for all: [*B, R, D] -> [*B, N, D]."""
+    """Give each of `agents` a row, from one row for each receiver or one for all.
+
+    `[*B, R, D]` -> `[*B, N, D]`, where `R` is 1 or `N`. The result is a view, not a copy.
+    """
     return per_receiver.expand(*per_receiver.shape[:-2], agents, -1)

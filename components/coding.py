@@ -19,7 +19,7 @@ _FIRST_ITERATIONS = 8
 
 
 class Coder(Part):
-    """Replace `key` by what is left of it as `numbers` whole numbers of `bits` each.
+    """Base of the codes: encode `key` as `numbers` integers of `bits` each, and decode it again.
 
     Gradients pass straight through. The code is fitted to what honest agents have lately sent.
     """
@@ -45,12 +45,15 @@ class Coder(Part):
             self.fit(sent)
 
     def encode(self, packet: Tensor) -> Tensor:
+        """`[..., P]` -> `[..., numbers]`, each a whole number below 2^bits."""
         raise NotImplementedError
 
     def decode(self, numbers: Tensor) -> Tensor:
+        """`[..., numbers]` -> `[..., P]`."""
         raise NotImplementedError
 
     def fit(self, packets: Tensor) -> None:
+        """Fit the code to `packets`, `[samples, P]`."""
         raise NotImplementedError
 
 
@@ -92,7 +95,7 @@ class Quantiser(Coder):
 
 
 class LateQuantiser(Quantiser):
-    """For values in [0, 1] that a method drives towards the levels. Training keeps them whole."""
+    """Round values in `[0, 1]`, but only outside training, as DIAL does with its bits."""
 
     def __init__(self, bits: int, width: int) -> None:
         super().__init__(bits, width, (0, 1))
@@ -177,7 +180,7 @@ class Codebook(Coder):
     def _reuse(self, unused: Tensor, packets: Tensor, nearest: Tensor) -> None:
         """Move unused words onto packets that are served badly, drawn by their squared error."""
         error, order = (packets - self.words[nearest]).square().sum(-1).sort(stable=True)
-        # Equal errors mark copies of one packet, and one word serves them all.
+        # Equal errors come from copies of one packet. Keep only the first, as one word is enough.
         error = error * (
             error > torch.cat([error.new_full((1,), 1e-8), error[:-1].clamp(min=1e-8)])
         )
@@ -186,7 +189,7 @@ class Codebook(Coder):
 
 
 def _sample(packets: Tensor, most: int) -> Tensor:
-    """Spread by the golden ratio. A fixed stride would keep meeting the same few senders."""
+    """At most `most` rows, spaced by the golden ratio: a fixed stride could miss some senders."""
     if len(packets) <= most:
         return packets
     shares = torch.arange(most, dtype=torch.double, device=packets.device) * (5**0.5 - 1) / 2 % 1

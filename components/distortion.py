@@ -9,7 +9,7 @@ from commrl.components.part import Chain, Part
 from commrl.core import keys
 from commrl.core.keys import Key
 
-STATIC = (keys.AGENTS, "channel_noise")
+CHANNEL_NOISE = (keys.AGENTS, "channel_noise")
 LAG = (keys.AGENTS, "packet_lag")  # [*B, N, 1], the exchanges that this packet will take
 # [*B, N, 3]: the shares of the stated loss, delay and noise that this episode has.
 SEVERITY = (keys.AGENTS, "severity")
@@ -17,7 +17,10 @@ LOSS, DELAY, NOISE = (slice(index, index + 1) for index in range(3))
 
 
 class Severity(Part):
-    """Each of training's episodes draws its own, from 1 - `vary` to 1. Evaluation has 1."""
+    """Scale each training episode's loss, delay and noise by its own draws from `1 - vary` to 1.
+
+    In evaluation all three are 1.
+    """
 
     replayed = True
 
@@ -28,17 +31,19 @@ class Severity(Part):
     def compute(self, last: Tensor) -> Tensor:
         if not self.training:
             return torch.ones_like(last)
-        # An agent's row is zeros as its life begins, and the others' then still hold the draw.
+        # An agent that is born mid-episode has a zeroed row, so it takes the others' draw.
         known = last.amax(-2, keepdim=True)
         drawn = (1 - self.vary * torch.rand_like(known)).clamp(min=1e-6)
         return known.where(known > 0, drawn).expand_as(last).contiguous()
 
 
 class NoiseDraw(Part):
+    """Draw the noise for each packet. It is stored, so that learning sees the same."""
+
     replayed = True
 
     def __init__(self, deviation: float, width: int, varies: bool) -> None:
-        super().__init__([keys.ALIVE, SEVERITY] if varies else [keys.ALIVE], [STATIC])
+        super().__init__([keys.ALIVE, SEVERITY] if varies else [keys.ALIVE], [CHANNEL_NOISE])
         self.deviation, self.width = deviation, width
 
     def compute(self, alive: Tensor, severity: Tensor | None = None) -> Tensor:
@@ -47,8 +52,10 @@ class NoiseDraw(Part):
 
 
 class NoiseSum(Part):
+    """Add the drawn noise to the packet, keeping the packet's gradient."""
+
     def __init__(self) -> None:
-        super().__init__([PACKET, STATIC], [PACKET])
+        super().__init__([PACKET, CHANNEL_NOISE], [PACKET])
 
     def compute(self, packet: Tensor, noise: Tensor) -> Tensor:
         return packet + noise
@@ -62,7 +69,7 @@ class Noise(Chain):
 
 
 class Delay(Part):
-    """Hold `key` [*B, N, width] back for some `exchanges`. Zeros come out until then."""
+    """Delay `key`, `[*B, N, width]`, by some `exchanges`. Zeros come out until then."""
 
     def __init__(self, key: Key, width: int, exchanges: int) -> None:
         queue = (keys.AGENTS, f"{keys.path(key)[-1]}_queue")
@@ -74,7 +81,7 @@ class Delay(Part):
 
 
 class LagDraw(Part):
-    """`fixed` steps, the episode's share of `delay`, and up to `jitter` more."""
+    """Draw each packet's lag: `fixed` steps, the episode's share of `delay`, and `jitter`."""
 
     replayed = True
 
@@ -104,6 +111,7 @@ class Lag(Part):
         new = torch.cat([packet, on_air], -1).unsqueeze(-2)
         queue = torch.cat([queue.unflatten(-1, (self.most, -1)), torch.zeros_like(new)], -2)
         due = (torch.arange(self.most + 1, device=lag.device) == lag).unsqueeze(-1)
-        # A closed gate still takes an empty place, so that its gradient has a way back.
+        # An unsent packet is queued too if its place is empty, so that a closed straight-through
+        # gate still receives a gradient.
         queue = new.where(due & (new[..., -1:] >= queue[..., -1:]), queue)
         return queue[..., 0, :-1], queue[..., 0, -1:], queue[..., 1:, :].flatten(-2)

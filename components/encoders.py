@@ -18,9 +18,19 @@ INBOX_PROJECTION = (keys.AGENTS, "inbox_projection")  # what the inbox adds to t
 
 
 class ObservationEncoder(Part):
-    """One layer on the observation, after convolutions if it starts with an `image`.
+    """One layer on the observation, after two convolutions if that starts with an image.
 
-    `identities=N` appends a one-hot agent id to it.
+    Reads `OBSERVATION`, dense `[*B, N, obs_size]` or compact. Writes `[*B, N, width]`.
+
+    Args:
+        obs_size: The number of values in an observation.
+        width: The output's width.
+        agents: `N` gives each agent its own weights; with None they share them.
+        gain: Scales the layer's first weights.
+        identities: `N` adds a learned vector for each agent, as a one-hot id in the input would.
+        relu: Whether a ReLU follows the layer.
+        writes: The output's key.
+        image: The `(H, W, C)` of the pixels that start the observation, if any do.
     """
 
     def __init__(
@@ -50,7 +60,10 @@ class ObservationEncoder(Part):
 
 
 class Projection(Part):
-    """A linear map from one key to another."""
+    """A linear map from the key `reads`, `[*B, N, inputs]`, to `writes`, `[*B, N, outputs]`.
+
+    `agents=N` gives each agent its own weights; with None they share them.
+    """
 
     def __init__(
         self, reads: Key, writes: Key, inputs: int, outputs: int, agents: int | None = None
@@ -63,9 +76,9 @@ class Projection(Part):
 
 
 class InboxProjection(Part):
-    """What the inbox adds to a cell's gates.
+    """Project `INBOX`, `[*B, N, inbox]`, to a term of a cell's gates, `[*B, N, outputs]`.
 
-    Placed before the receiver it hears the last step's inbox, and after it this step's.
+    Placed before the receiver it reads the last step's inbox, and after it this step's.
     """
 
     def __init__(self, inbox: int, outputs: int, agents: int | None = None) -> None:
@@ -78,7 +91,13 @@ class InboxProjection(Part):
 
 
 class Cell(Part):
-    """A recurrent cell on its projected input `[*B, N, gates × width]`, which holds the biases."""
+    """The base of the recurrent cells. Their input has been projected by an earlier part.
+
+    Args:
+        width: The width of the state.
+        agents: `N` gives each agent its own weights; with None they share them.
+        hears: Also read `INBOX_PROJECTION`, and add it to the projected input.
+    """
 
     gates: ClassVar[int]
     state: ClassVar[tuple[Key, ...]]
@@ -91,7 +110,11 @@ class Cell(Part):
 
 
 class GRUCell(Cell):
-    """The equations of `torch.nn.GRUCell`, without the bias `b_hn` behind the reset gate."""
+    """`torch.nn.GRUCell` with an agent axis, and without the bias `b_hn` behind the reset gate.
+
+    Reads `INPUT_PROJECTION`, `[*B, N, 3 × width]`, which includes the biases, and if it `hears`
+    adds `INBOX_PROJECTION` to that. Carries and writes `HIDDEN`, `[*B, N, width]`.
+    """
 
     gates, state = 3, (keys.HIDDEN,)
 
@@ -104,7 +127,11 @@ class GRUCell(Cell):
 
 
 class LSTMCell(Cell):
-    """The equations of `torch.nn.LSTMCell`."""
+    """`torch.nn.LSTMCell` with an agent axis.
+
+    Reads `INPUT_PROJECTION`, `[*B, N, 4 × width]`, which includes the biases, and if it `hears`
+    adds `INBOX_PROJECTION` to that. Carries and writes `HIDDEN` and `CELL`, `[*B, N, width]`.
+    """
 
     gates, state = 4, (keys.HIDDEN, keys.CELL)
 
@@ -118,7 +145,17 @@ class LSTMCell(Cell):
 
 
 class Memory(Chain):
-    """A cell that reads the projected input and, if `hears`, an inbox of that width."""
+    """An agent's recurrent memory: a cell on the projected observation, and perhaps the inbox.
+
+    Reads `INPUT_PROJECTION`, which `build.encoder` writes. Writes `HIDDEN`, `[*B, N, width]`.
+
+    Args:
+        cell: `GRUCell` or `LSTMCell`.
+        width: The width of the state.
+        hears: If above 0, it also reads an `INBOX` of this width. That is the last step's inbox
+            if the memory runs before the receiver, and this step's if after.
+        agents: `N` gives each agent its own weights; with None they share them.
+    """
 
     def __init__(
         self, cell: type[Cell], width: int, hears: int = 0, agents: int | None = None
@@ -131,7 +168,7 @@ class Memory(Chain):
 
 
 class Copy(Part):
-    """Use one key as another: by default, the hidden state as the message."""
+    """Write the key `reads` as `writes`, gradient included: by default `HIDDEN` as `MESSAGE`."""
 
     def __init__(self, reads: Key = keys.HIDDEN, writes: Key = keys.MESSAGE) -> None:
         super().__init__([reads], [writes])
@@ -141,7 +178,11 @@ class Copy(Part):
 
 
 class Reflection(Part):
-    """Between rounds, fold the inbox into what the agent speaks from: x ← tanh(W [x, inbox])."""
+    """Between rounds, fold the inbox into what the agent speaks from: `x ← tanh(W [x, inbox])`.
+
+    Reads `key`, `[*B, N, width]`, and `INBOX`, `[*B, N, inbox]`. Writes `key`. `agents=N` gives
+    each agent its own weights; with None they share them.
+    """
 
     def __init__(
         self, width: int, inbox: int, agents: int | None = None, key: Key = keys.HIDDEN

@@ -10,12 +10,20 @@ from commrl.components.part import Part
 from commrl.core import keys
 from commrl.core.keys import Key
 
-ILLEGAL = -1e9  # finite, so that zero times it is zero
+ILLEGAL = -1e9  # an illegal action's score; with -inf, 0 × score would be NaN
 MEAN_GAIN = 0.2
 
 
 class Head(Part):
-    """A linear map, or with `hidden` a two-layer MLP, on the keys in `reads` (key: width)."""
+    """A linear map or a two-layer MLP on several keys, joined along their last axis.
+
+    Args:
+        reads: The width of each key that it reads, `[*B, N, width]`.
+        writes: The key of its output, `[*B, N, outputs]`.
+        outputs: The output's width.
+        hidden: The width of a hidden layer with a ReLU; 0 for none.
+        agents: `N` gives each agent its own weights; with None they share them.
+    """
 
     def __init__(
         self,
@@ -35,7 +43,10 @@ class Head(Part):
 
 
 class MeanHead(Head):
-    """A continuous action's mean. It starts small and moves slowly, to suit the range [-1, 1]."""
+    """A `Head` that writes a continuous action's mean, `ACTION_MEAN`, `[*B, N, actions]`.
+
+    Its output is scaled by 0.2, so that it starts small and moves slowly within `[-1, 1]`.
+    """
 
     def __init__(
         self, reads: Mapping[Key, int], actions: int, hidden: int = 0, agents: int | None = None
@@ -47,7 +58,10 @@ class MeanHead(Head):
 
 
 class StayInBounds(Part):
-    """A loss on a mean outside [-1, 1], where clipping leaves no gradient to bring it back."""
+    """Penalise an action's mean outside `[-1, 1]`, where clipping hides it from the reward.
+
+    Reads `ACTION_MEAN`, `[*B, N, A]`. Writes the summed squared excess as `AUX_LOSS`, `[*B, N, 1]`.
+    """
 
     per_agent = True
 
@@ -59,7 +73,11 @@ class StayInBounds(Part):
 
 
 class ActionHead(Head):
-    """A head with one output per action, `action_value` or `logits`; illegal ones get `ILLEGAL`."""
+    """A `Head` with one output for each action, usually `ACTION_VALUE` or `LOGITS`.
+
+    It also reads `ACTION_MASK`, `[*B, N, actions]`, True where legal. In its output, of the same
+    shape, an illegal action has the score -1e9 and no gradient.
+    """
 
     def __init__(
         self,
@@ -78,7 +96,7 @@ class ActionHead(Head):
 
 
 class Add(Part):
-    """Add `term` to `key`, such as messages to the actions' values."""
+    """Add the key `term` to `key` and write the sum as `key`, such as an inbox to Q-values."""
 
     per_agent = True
 

@@ -26,13 +26,21 @@ def tanh(x: Tensor) -> Tensor:
 
 
 def uniform(bound: float, *shape: int) -> nn.Parameter:
-    # Each has a gradient, the optimiser's two moments and perhaps a target's copy.
+    # 20 bytes each: the weight, its gradient, the optimiser's two moments and a target's copy.
     require_room("a layer's weights", math.prod(shape), 20, torch.device("cpu"))
     return nn.Parameter(torch.empty(shape).uniform_(-bound, bound))
 
 
 class AgentLinear(nn.Module):
-    """[*B, N, inputs] -> [*B, N, outputs]. Parameters start uniform in ±gain / √inputs."""
+    """A linear layer, `[*B, N, inputs]` -> `[*B, N, outputs]`, shared or separate for each agent.
+
+    Args:
+        inputs: The input's width.
+        outputs: The output's width.
+        agents: With None, `weight` is `[inputs, outputs]`; with `N`, it is `[N, inputs, outputs]`.
+        gain: Parameters start uniform in ±gain / √inputs.
+        bias: Whether to add a bias.
+    """
 
     def __init__(
         self,
@@ -65,7 +73,10 @@ class AgentLinear(nn.Module):
 
 
 class ObservationLinear(AgentLinear):
-    """An `AgentLinear` that gives one result for an observation's dense and compact forms."""
+    """An `AgentLinear` for observations, which may be dense, `[*B, N, inputs]`, or compact.
+
+    A compact observation lists only its non-zero entries. Both forms give the same result.
+    """
 
     def forward(self, x: compact.Observation) -> Tensor:
         if isinstance(x, Tensor) or self.inputs <= DENSE_UP_TO:
@@ -94,7 +105,7 @@ def _look_up(table: Tensor, index: Tensor, value: Tensor, offsets: Tensor | None
 
 
 class _LookUp(torch.autograd.Function):
-    """The table's gradient is itself a look-up, several times faster than torch's own way."""
+    """A sparse product whose backward pass is also a look-up, which beats `embedding_bag`'s."""
 
     @staticmethod
     def forward(ctx: Any, table: Tensor, index: Tensor, value: Tensor) -> Tensor:
@@ -148,7 +159,10 @@ class ImageFeatures(nn.Module):
 
 
 def mlp(first: AgentLinear, *widths: int) -> nn.Sequential:
-    """`first`, then a ReLU and a layer for each of `widths`."""
+    """An MLP: the layer `first`, then a ReLU and an `AgentLinear` for each of `widths`.
+
+    The last layer has no activation. Agents share the added layers if they share `first`.
+    """
     layers: list[nn.Module] = [first]
     inputs = first.weight.shape[-1]
     for width in widths:

@@ -1,4 +1,4 @@
-"""Which packets get through. A link's mask is [*B, N, N], receiver by sender, True where up."""
+"""Which packets get through. A link's mask is `[*B, N, N]`, receiver by sender, True if up."""
 
 import math
 import re
@@ -39,7 +39,7 @@ class PacketLoss(Part):
 
 
 class BurstLoss(Part):
-    """Lose the same share in runs that last `burst` exchanges on average (Gilbert's model)."""
+    """Lose a share `loss` of packets in bursts of `burst` exchanges on average (Gilbert model)."""
 
     replayed = True
 
@@ -86,7 +86,7 @@ def _squared_distances(position: Tensor) -> Tensor:
 
 
 class Wiring(Part):
-    """Link agents as `adjacency` [N, N] says, receiver by sender."""
+    """Link agents as `adjacency`, `[N, N]`, says, receiver by sender."""
 
     adjacency: Tensor
 
@@ -99,7 +99,7 @@ class Wiring(Part):
 
 
 class LinkedSenders(Part):
-    """Close the gates of those who are not at the task's own channel."""
+    """Close the gates of the agents who cannot use the task's own channel: see `LINKED`."""
 
     def __init__(self) -> None:
         super().__init__([keys.SENT, keys.LINKED], [keys.SENT])
@@ -109,7 +109,7 @@ class LinkedSenders(Part):
 
 
 class LinkedReceivers(Part):
-    """Deliver only to those who are at the task's own channel."""
+    """Deliver only to the agents who can use the task's own channel: see `LINKED`."""
 
     def __init__(self) -> None:
         super().__init__([keys.LINKED], [LISTENING])
@@ -141,7 +141,7 @@ def adjacency(graph: str, agents: int) -> Tensor:
 
 
 class Arbiter(Part):
-    """Of those who ask to speak, deny all but the `senders` highest bids. Ties go by lot."""
+    """Of those who ask to speak, deny all but the `senders` highest bids. Ties are random."""
 
     replayed = True
 
@@ -152,9 +152,9 @@ class Arbiter(Part):
     def compute(self, sent: Tensor, alive: Tensor, bid: Tensor) -> Tensor:
         asks = sent.bool() & alive
         claim = bid.where(asks, -math.inf)
-        lots = torch.rand_like(claim).argsort(-2)
-        order = claim.gather(-2, lots).argsort(dim=-2, descending=True, stable=True)
-        return asks.scatter(-2, lots.gather(-2, order[..., : self.senders, :]), False)
+        shuffle = torch.rand_like(claim).argsort(-2)
+        order = claim.gather(-2, shuffle).argsort(dim=-2, descending=True, stable=True)
+        return asks.scatter(-2, shuffle.gather(-2, order[..., : self.senders, :]), False)
 
 
 class BidCost(Part):
@@ -169,7 +169,7 @@ class BidCost(Part):
 
 
 class Silence(Part):
-    """Close the gates of the denied."""
+    """Close the gates of the agents whom the `Arbiter` denied."""
 
     replayed = False
 

@@ -14,13 +14,16 @@ from commrl.core.keys import Key
 
 
 class Loss(Part):
-    """An objective that is trained beside any learner's.
+    """The base of a method's own objective, which is trained beside any learner's.
 
-    It `reads` keys of the policy, with their gradients, and of the episodes: the state, rewards
-    and `keys.lagged` outputs among them. Each is [B, T, ...], so later steps can be read too.
+    Subclass it and define `compute`. It never runs when acting, so it may read what only training
+    has. Every input is `[B, T, ...]`, so later steps can be read too. Some rows are padding or
+    hold a final observation: `keys.VALID` and `keys.ACTING` are False there.
 
-    `compute` returns named figures, which are logged. Those whose name starts with `loss_` are
-    minimised. One that is [B, T, N, ...] is averaged over living agents' real steps.
+    Args:
+        reads: The keys of the inputs of `compute`. Those that the policy writes come with their
+            gradients. The episodes' keys, such as `STATE` and `keys.after(REWARD)`, have none, nor
+            have `TAKEN`, `GREEDY` and `keys.lagged` outputs.
     """
 
     def __init__(self, reads: Sequence[Key]) -> None:
@@ -28,20 +31,33 @@ class Loss(Part):
         self.reads = list(reads)
 
     def compute(self, *inputs: Any, **unused: Any) -> dict[str, Tensor]:
+        """Return named figures, which are logged. Those that start with `loss_` are minimised.
+
+        Each is a scalar, or is `[B, T, N, ...]` and is then averaged over living agents' steps.
+        """
         raise NotImplementedError
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Do nothing: a learner's loss calls `compute` on whole episodes."""
         return tensordict
 
 
 def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
-    """The mean where `mask` is True, once the two are broadcast; 0 if it never is."""
+    """The mean of `values` where `mask` is True, as a scalar; 0 if it is True nowhere.
+
+    The two are broadcast against each other first. Masked-out values get no gradient.
+    """
     values, mask = torch.broadcast_tensors(values, mask)
     return values.where(mask, 0).sum() / mask.sum().clamp(min=1)
 
 
 class StateGuess(Loss):
-    """The squared error on the state, standardised over the real steps: `weight` at chance."""
+    """An auxiliary loss: each agent should predict the global state.
+
+    Reads `STATE_GUESS`, `[B, T, N, S]`, `STATE` and `VALID`. Gives `loss_state`, which is `weight`
+    times the mean squared error. The state is standardised over the batch's real steps, so
+    predicting its mean costs about `weight`.
+    """
 
     def __init__(self, weight: float) -> None:
         super().__init__([keys.STATE_GUESS, keys.STATE, keys.VALID])
@@ -56,7 +72,11 @@ class StateGuess(Loss):
 
 
 class ObservationGuess(Loss):
-    """The squared distance from the mean observation of the other living agents."""
+    """An auxiliary loss: each agent should predict the other living agents' mean observation.
+
+    Reads `OBSERVATION_GUESS`, `[B, T, N, O]`, `OBSERVATION` and `ACTING`. Gives
+    `loss_observations`, which is `weight` times the squared distance.
+    """
 
     def __init__(self, weight: float) -> None:
         super().__init__([keys.OBSERVATION_GUESS, keys.OBSERVATION, keys.ACTING])

@@ -32,13 +32,13 @@ class Layout:
         self.columns = {key: slice(end - widths[key], end) for key, end in ends}
 
     def scores(self) -> Tensor:
-        """[P], True where a value is a claim of importance."""
+        """`[P]`, True at the values that hold the sender's importance or salience."""
         claims = [key in (keys.IMPORTANCE, keys.SALIENCE) for key in self.widths]
         return torch.tensor(claims).repeat_interleave(torch.tensor(list(self.widths.values())))
 
 
 def is_own(per_link: Tensor) -> Tensor:
-    """[R, N] for a tensor [*B, R, N]: True where the sender is the receiver.
+    """`[R, N]` for a tensor `[*B, R, N]`: True where the sender is the receiver.
 
     An exported agent is one receiver, and has itself as sender 0.
     """
@@ -70,7 +70,7 @@ class Unpack(Part):
 
 
 class Reach(Part):
-    """Who gets whom: living senders, over the `links` [*B, N, N] that are all up.
+    """Write `DELIVERED`: a living sender reaches a receiver if all the masks in `links` are up.
 
     With `to_self`, an agent hears itself whenever its own gate is open.
     """
@@ -105,7 +105,7 @@ class Overhear(Part):
 
 
 class Deliver(Part):
-    """Each receiver's packets, as zeros where none arrived."""
+    """Write each receiver's packets, `[*B, R, N, P]`, as zeros where none arrived."""
 
     def __init__(self, to_self: bool) -> None:
         super().__init__([PACKET, OWN, REACH], [ARRIVED])

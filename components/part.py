@@ -10,27 +10,36 @@ from commrl.core.keys import Key
 
 
 class Part(TensorDictModuleBase):
-    """A TensorDictModule whose `compute` maps the tensors it reads to those it writes.
+    """The base of every component: a tensor function with named inputs and outputs.
 
-    `compute` takes any leading batch shape and treats each batch entry alone.
-
-    `carries` gives the width of each key that the part reads as state: the value that the key had
-    at the end of the last step, or zeros at the start of an agent's life.
-
-    A `replayed` part runs only when acting. Its outputs are stored, and learning reads them back.
-    Left as None, it is true of a part with no parameters that writes `sent` or `importance`. Any
-    other part runs again in learning, and torch's generator gives it what it drew as it acted.
-
-    What a `lasting` part carries outlives episodes. Such a part must be replayed.
-
-    A `per_agent` part treats every agent alike and alone, so learning may leave out the dead.
+    Subclass it and define `compute`. It takes one tensor for each key in `reads`, in that order,
+    and must accept any leading batch shape `*B` and treat each batch entry alone. A part is a
+    `TensorDictModule`, so it can also be called on a tensordict.
 
     Three members are optional:
-    - `adapt(*inputs)` sets thresholds and statistics between collections. Its inputs are
-      [samples, width]: living agents' recent steps, recomputed with the current weights. With
-      `adapts_to_steps` they are whole steps, [steps, N, width].
-    - `set_progress(share)` follows a schedule.
-    - `optimizer_options` gives the part's parameters an AdamW of their own.
+
+    - `adapt(*inputs)` sets thresholds and statistics between collections, without gradients. Its
+      inputs are `[samples, width]`: living agents' recent steps, recomputed with the current
+      weights. If `adapts_to_steps` is true, they are whole steps, `[steps, N, width]`.
+    - `set_progress(share)` is told before each collection how much of the training schedule has
+      passed, from 0 to 1.
+    - `optimizer_options`, a dictionary of AdamW's arguments, gives the part's parameters an
+      optimiser of their own.
+
+    Args:
+        reads: The keys of the inputs of `compute`.
+        writes: The keys of its outputs.
+        carries: The width of each key that is read as recurrent state, `[*B, N, width]`. Such a
+            key has its value from the end of the last step, or zeros as an agent's life starts.
+
+    Attributes:
+        replayed: If true, the part runs only when acting. Its outputs are stored, and learning
+            reads them back, so no gradient passes through it. None means true for a part with no
+            trainable parameters that writes `SENT` or `IMPORTANCE`. Any other part runs again in
+            learning, where torch's generator gives it the numbers that it drew as it acted.
+        lasting: If true, the state that it carries is kept between episodes. It must be replayed.
+        per_agent: Declares that it treats every agent alike and alone, so that learning may skip
+            dead agents.
     """
 
     replayed: bool | None = None
@@ -49,13 +58,14 @@ class Part(TensorDictModuleBase):
         raise NotImplementedError
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Read the inputs from `tensordict`, and write the outputs into it."""
         outputs = self.compute(*(tensordict[key] for key in self.in_keys))
         for key, value in zip(self.out_keys, as_tuple(outputs), strict=True):
             tensordict.set(key, value)
         return tensordict
 
     def remap(self, names: Mapping[Key, Key]) -> Self:
-        """Read and write other keys, in place."""
+        """Replace the keys that it reads, writes and carries, `{old: new}`, and return self."""
         self.in_keys = [names.get(key, key) for key in self.in_keys]
         self.out_keys = [names.get(key, key) for key in self.out_keys]
         self.carries = {names.get(key, key): width for key, width in self.carries.items()}
@@ -63,10 +73,14 @@ class Part(TensorDictModuleBase):
 
 
 class Chain(TensorDictSequential):
-    """Parts that run in order as one component. A policy schedules each of them separately."""
+    """Parts that run in order as one component: `Chain(first, second, ...)`.
+
+    Later parts may read what earlier ones write. A policy schedules each part separately, so
+    those that do not depend on recurrent state run outside the loop over time.
+    """
 
     def remap(self, names: Mapping[Key, Key]) -> Self:
-        """Read and write other keys, in place."""
+        """Replace keys in every part, `{old: new}`, and return self."""
         for part in self.module:
             part.remap(names)
         wired = TensorDictSequential(*self.module)

@@ -39,7 +39,7 @@ class MatchWeights(Part):
 
 
 class Blend(Part):
-    """Move `key` [*B, N, N] a `share` of the way to `other`, which has one entry per sender."""
+    """Move `key`, `[*B, N, N]`, a `share` of the way to `other`, which has one entry per sender."""
 
     def __init__(self, key: Key, other: Key, share: float) -> None:
         super().__init__([key, other], [key])
@@ -50,9 +50,17 @@ class Blend(Part):
 
 
 class TarMACAttention(Chain):
-    """Weigh messages by how their signatures match a query made from `reads` [*B, N, width].
+    """TarMAC's receiver: weigh messages by how well their signatures match the receiver's query.
 
-    The receiver's own message is among them.
+    Reads `reads`, `DELIVERED`, and the received `MESSAGE`, `[*B, R, N, D]`, and `SIGNATURE`,
+    `[*B, R, N, signature]`. Writes `INBOX`, `[*B, N, D]`. The softmax runs over the messages that
+    arrived, the receiver's own included.
+
+    Args:
+        width: The width of `reads`.
+        signature: The width of a query, and of the signature (key) that the speaker must write.
+        agents: `N` gives each agent its own weights; with None they share them.
+        reads: The key that the query is projected from, `[*B, N, width]`.
     """
 
     def __init__(
@@ -63,9 +71,16 @@ class TarMACAttention(Chain):
 
 
 class MixedAttention(Chain):
-    """TarMAC with a `share` of IMMAC's importance, mixed into its weights or its scores.
+    """TarMAC's receiver, blended with IMMAC's attention by importance.
 
-    Both softmaxes run over what arrived, so the weights sum to 1 behind any gate.
+    Reads what both of its arguments read. Writes `INBOX`, `[*B, N, D]`. Both softmaxes run over
+    what arrived, so the weights sum to 1 behind any gate.
+
+    Args:
+        tarmac: Gives the match between queries and signatures.
+        importance: Gives the senders' importance.
+        share: The share that importance has in the blend.
+        mix: Blend the two softmaxes' "weights", or the "scores" before a single softmax.
     """
 
     def __init__(
