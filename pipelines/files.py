@@ -82,7 +82,7 @@ class Outputs:
                 f"{self.folder / theirs[-1]} was not written by commrl, or has been edited. Move "
                 "it, and run this again; nothing has been changed."
             )
-        # The record goes first and knows old and new alike, so a write cut short can be repeated.
+        # The record is written first, with old and new digests, so an interrupted write can repeat.
         record = {name: [digest] for name, digest in ours.items()}
         for name, content in files.items():
             record[name] = [*record.get(name, []), _digest(content)]

@@ -33,6 +33,7 @@ MAX_LOOKS = 20  # that differ in marker or dashes
 
 
 def look(index: int) -> dict[str, Any]:
+    """The colour, dashes and marker of the series with this `index`."""
     return {
         "color": _COLOURS[index % len(_COLOURS)],
         "linestyle": _DASHES[index % len(_DASHES)],
@@ -45,7 +46,7 @@ def wrapped(name: str, width: int) -> str:
 
 
 def saved(figure: Figure) -> dict[str, bytes]:
-    """By file extension."""
+    """The figure's PNG and PDF files, by extension."""
     files = {}
     for kind, metadata in {"png": None, "pdf": {"CreationDate": None}}.items():
         figure.savefig(image := io.BytesIO(), format=kind, dpi=DPI, metadata=metadata)

@@ -29,7 +29,7 @@ def mean_interval(samples: ArrayLike) -> Estimate:
 
 
 def difference(first: ArrayLike, second: ArrayLike, paired: bool) -> tuple[Estimate, float]:
-    """Of two means, with the two-sided p-value of the t-test. If not `paired`, it is Welch's."""
+    """The difference of two means, and its two-sided p-value. Unpaired, the t-test is Welch's."""
     from scipy import special  # slow to import, and not every command needs it
 
     first, second = np.asarray(first, float), np.asarray(second, float)
@@ -48,7 +48,7 @@ def difference(first: ArrayLike, second: ArrayLike, paired: bool) -> tuple[Estim
 
 
 def holm(p_values: ArrayLike) -> np.ndarray:
-    """Adjusted so that the chance of any false finding among them stays below the level."""
+    """Holm's adjusted p-values, which bound the chance of any false finding among them."""
     values = np.asarray(p_values, float)
     order, adjusted = values.argsort(), np.empty_like(values)
     left = np.isfinite(values).sum() - np.arange(len(values))  # NaN sorts last, and is no test
@@ -57,7 +57,7 @@ def holm(p_values: ArrayLike) -> np.ndarray:
 
 
 def probability_of_improvement(ours: Sequence[ArrayLike], theirs: Sequence[ArrayLike]) -> Estimate:
-    """That one of our runs beats one of theirs, with ties as half, averaged over tasks.
+    """The chance that a run of ours beats one of theirs, ties as half, averaged over tasks.
 
     As in rliable, the interval is from percentiles of a bootstrap within each task and side.
     """
@@ -77,7 +77,7 @@ def performance_profile(tasks: Sequence[ArrayLike], levels: np.ndarray) -> Estim
 
 
 def _weights(count: int, generator: np.random.Generator) -> np.ndarray:
-    """[1 + RESAMPLES, count]: each run's weight in the sample itself, and then in each resample."""
+    """`[1 + RESAMPLES, count]`: each run's weight in the sample, and then in each resample."""
     equal = np.full(count, 1 / count)
     return np.vstack([equal, generator.multinomial(count, equal, RESAMPLES) / count])
 

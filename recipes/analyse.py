@@ -21,7 +21,7 @@ from commrl.pipelines.messages.measuring import measure
 from commrl.pipelines.report.results import read_results
 from commrl.recipes import api
 from commrl.recipes.api import File, Trained
-from commrl.recipes.held import Held
+from commrl.recipes.held import InMemoryRun
 
 EPISODES = 512
 
@@ -38,9 +38,24 @@ def analyse(
     recipe: Any = None,
     task: Any = None,
 ) -> dict[str, Any]:
-    """Write a run's findings, figures and episodes to `out`, and return the findings.
+    """Measure what a run's messages do and say: `commrl analyse`.
 
-    `settings` are as in `api.load`. With a `partner` run, teams mixed from both play too.
+    Args:
+        folder: A run folder, or a policy or summary from one.
+        *settings: As in `api.load`.
+        partner: Another run on the same task. Teams mixed from the two then play as well.
+        episodes: By default 512, or the run's `eval.episodes` if that is fewer.
+        seed: Picks the episodes; by default, the run's seed.
+        team: Among rivals, the team that is measured.
+        out: The folder for findings, figures and episodes; by default `analysis/` in the run's.
+            It must be given for a policy or a summary.
+        device: Where to play.
+        recipe: As in `api.load`.
+        task: As in `api.load`.
+
+    Returns:
+        The content of `analysis.json`. It has the returns `intact`, `muted`, `shuffled` and,
+            with a partner, `cross_play`; `influence` and `consistency`, in bits; and `probes`.
     """
     stored, given = api.locate(folder), given_names(*settings)
     config, found = api.open_run(stored, recipe, task, {"device": device}, *settings)
@@ -48,7 +63,7 @@ def analyse(
     asked = override(
         config, {"eval.episodes": count, "seed": config.seed if seed is None else seed}
     )
-    if out is None and isinstance(stored, Held):
+    if out is None and isinstance(stored, InMemoryRun):
         raise InputError("a policy may differ from its run, so name an `out` for its analysis")
     outputs = Outputs(Path(out) if out is not None else stored.analysis.parent, "analysis")
     with ExitStack() as stack:

@@ -25,7 +25,7 @@ from commrl.pipelines.run.restoring import assemble, calibrate, restore, unread_
 from commrl.pipelines.run.room import held_values
 from commrl.pipelines.run.starting import inherited
 from commrl.recipes.catalog import Recipe, find_recipe
-from commrl.recipes.held import Held, Origin
+from commrl.recipes.held import InMemoryRun, Origin
 
 File = str | Path
 
@@ -33,13 +33,17 @@ CHANGEABLE = ("env", "eval", *link_sections.NAMES)
 
 
 class Summary(dict[str, Any]):
-    """A finished run's last evaluation, with its `folder`."""
+    """A finished run's last evaluation, as a dictionary of figures, with its `folder`.
+
+    Functions that take a trained run accept it in place of the folder.
+    """
 
     recipe: Any = None
     task: Any = None
 
     @cached_property
     def policy(self) -> Policy:
+        """The trained policy, loaded on the CPU at first use."""
         return load(self["folder"], recipe=self.recipe, task=self.task)[0]
 
 
@@ -57,13 +61,29 @@ def train(
     started: Clocks | None = None,
     seconds: float | None = None,
 ) -> Summary:
-    """Train a new run and return its summary, which also has the trained `policy`.
+    """Train a new run: `commrl train`.
 
-    `method` is a name, a `.py` file or a function `parts(config, env)`. `task` is a name, or a
-    class or function that makes one. `settings` are as in `resolve`:
-    `train("immac", "beacon", {"gate.rate": 0.1, "seed": 3})`. One that the run never reads is
-    refused. It starts from the team in the run folder `init`, if there is one. After `seconds`,
-    it saves and raises `Interrupted`.
+    ```python
+    summary = train("immac", "beacon", {"gate.rate": 0.1, "seed": 3})
+    ```
+
+    Args:
+        method: A built-in method's name, a `.py` file, or a function `parts(config, env)`.
+        task: A task's name, or a class or function that makes one.
+        *settings: Dictionaries of settings, nested or with dotted names. Later ones win.
+        out: A new or empty folder; by default, one under `runs/`.
+        init: A run folder whose trained team this run starts from.
+        recipe: For a built-in method, a file or module whose `parts(config, env)` or `train(run)`
+            replaces the built-in one, or such a `parts` itself.
+        quiet: Show no progress.
+        started: The wall and CPU clocks at which its time starts to count; by default, now.
+        seconds: Save and raise `Interrupted` after this long.
+
+    Returns:
+        The last evaluation, with the run's `folder` and its trained `policy`.
+
+    Raises:
+        InputError: If a setting is unknown, out of range or never read by this run.
     """
     if methods.is_file(method) or not isinstance(method, str):
         if recipe is not None:
@@ -103,8 +123,25 @@ def resume(
     seconds: float | None = None,
     group: str | None = None,
 ) -> Summary:
-    """Finish a run, or extend its budget to `frames`; its schedules keep their length."""
-    if isinstance(stored := locate(folder), Held):  # training goes on from its checkpoint
+    """Finish a stopped run, or extend a finished one: `commrl resume`.
+
+    Args:
+        folder: A run folder, or a policy or summary from one. Training continues from the
+            folder's checkpoint.
+        frames: A larger budget. The schedules keep their length.
+        device: By default, the run's.
+        threads: By default, the run's.
+        recipe: As in `load`.
+        task: As in `load`.
+        quiet: Show no progress.
+        started: As in `train`.
+        seconds: Save and raise `Interrupted` after this long.
+        group: The run's group in W&B.
+
+    Returns:
+        The last evaluation, with the run's `folder` and its trained `policy`.
+    """
+    if isinstance(stored := locate(folder), InMemoryRun):  # training goes on from its checkpoint
         recipe, task = recipe or stored.origin.recipe, task or stored.origin.task
         stored = RunFolder(stored.path)
     changes = _given({"frames": frames, "device": device, "threads": threads})
@@ -127,25 +164,35 @@ def load(
     recipe: Any = None,
     task: Any = None,
 ) -> tuple[Policy, Config]:
-    """A run's policy as of its last checkpoint, and its settings.
+    """Load a run's policy as of its last checkpoint.
 
-    `settings` may change the sections in `CHANGEABLE`, and the method's `late` settings.
-    With shared weights, that includes the team's size.
+    Args:
+        folder: A run folder, or a policy or summary from one.
+        *settings: Changes to the `env`, `eval`, `channel`, `liars`, `faults` and `defence`
+            sections, or to the method's `late` settings. With shared weights, the team's size
+            may change.
+        device: Where to put the policy.
+        recipe: The user's own method or recipe, if the run was made with one. A run never
+            imports code by itself, so it must be named again.
+        task: The user's own task, if the run was made on one.
+
+    Returns:
+        The policy, in evaluation mode, and its settings.
     """
     stored = locate(folder)
     config, found = open_run(stored, recipe, task, {"device": device}, *settings)
     policy, config, env = restored(stored, config, found, given_names(*settings))
     env.close()
-    if isinstance(stored, Held):
+    if isinstance(stored, InMemoryRun):
         recipe, task = recipe or stored.origin.recipe, task or stored.origin.task
     policy.origin = Origin(stored.path.resolve(), config, recipe, task)
     return policy, config
 
 
 def locate(trained: Trained) -> RunFolder:
-    """A policy stands for its run, with whatever has been done to it since it was loaded."""
+    """The run that `trained` stands for. A policy brings any changes to its weights or parts."""
     trained = trained.policy if isinstance(trained, Summary) else trained
-    return Held(trained) if isinstance(trained, Policy) else RunFolder(trained)
+    return InMemoryRun(trained) if isinstance(trained, Policy) else RunFolder(trained)
 
 
 def restored(
@@ -182,6 +229,7 @@ def changed(config: Config, *settings: Mapping[str, Any]) -> Config:
 
 
 def late_settings(config: Config) -> list[str]:
+    """The names of the method's own settings that may change after training."""
     return [f"own.{field.name}" for field in fields(config.own) if field.metadata.get("late")]
 
 
@@ -195,9 +243,23 @@ def evaluate(
     task: Any = None,
     beside: Sequence[Any] = (),
 ) -> dict[str, Any]:
-    """Score a run's last checkpoint; by default on the episodes of its own last evaluation.
+    """Score a run's last checkpoint: `commrl eval`.
 
-    Each scripted method that it is set `beside` plays them too, and gives `beside/NAME`.
+    By default it plays the episodes of the run's own last evaluation.
+
+    Args:
+        folder: A run folder, or a policy or summary from one.
+        *settings: As in `load`, such as `{"channel.loss": 0.3}`.
+        episodes: By default, the run's `eval.episodes`.
+        seed: Picks the episodes; by default, the run's seed.
+        device: Where to play.
+        recipe: As in `load`.
+        task: As in `load`.
+        beside: Scripted methods, such as "random-play", to score on the same episodes.
+
+    Returns:
+        The figures of `commrl.pipelines.run.evaluate`, the number of `episodes`, and each scripted
+            method's return as `beside/NAME`.
     """
     stored = locate(folder)
     config, found = open_run(stored, recipe, task, {"device": device}, *settings)
@@ -210,9 +272,11 @@ def evaluate(
             if next(policy.parameters(), None) is not None:
                 raise InputError(f"{method.name} has weights to train, so it is no yardstick")
             calibrate(policy, plain, env, list(policy.modules()))
-            played = config.seed if seed is None else int(seed)
-            found_there = services.evaluate(policy, plain, figures["episodes"], played, env=env)
-        figures[f"beside/{method.name}"] = found_there["return"]
+            their_seed = config.seed if seed is None else int(seed)
+            their_scores = services.evaluate(
+                policy, plain, figures["episodes"], their_seed, env=env
+            )
+        figures[f"beside/{method.name}"] = their_scores["return"]
     return figures
 
 
@@ -259,7 +323,7 @@ def open_run(
     A user's own recipe and task must be named again.
     """
     config, needed = folder.read_config()
-    if isinstance(folder, Held):
+    if isinstance(folder, InMemoryRun):
         recipe, task = recipe or folder.origin.recipe, task or folder.origin.task
     task = None if task is None else name_of(task)
     if task is None and runs_users_code(config.task):
@@ -280,7 +344,7 @@ def open_run(
     if isinstance(recipe, str | Path):
         folder.require_recipe(Path(recipe))
     found = find_recipe(config, recipe)
-    if isinstance(folder, Held):
+    if isinstance(folder, InMemoryRun):
         found = replace(found, parts=folder.builder(found.parts))
     return changed(override(found.typed(config), changes), *settings), found
 

@@ -36,7 +36,7 @@ class Recipe:
         return override(replace(config, own=self.own()), given)
 
     def to_check(self, given: Collection[str]) -> set[str]:
-        """Without the settings that the file names outside `parts`, which it may read later."""
+        """`given`, less the settings that the file names outside `parts` and may read later."""
         if self.file is None or not Path(self.file).is_file():
             return set(given)
         body = ast.parse(Path(self.file).read_bytes()).body
@@ -84,6 +84,6 @@ def find_recipe(config: Config, given: Any = None) -> Recipe:
 
 
 def stand_still(run: Run) -> None:
-    """A frozen or scripted team's learner. The run itself trains any liars."""
+    """The learner of a frozen or scripted team: it only collects. The run trains any liars."""
     for _ in run.collections(EpisodeCollector(run.env, run.policy)):
         pass

@@ -28,7 +28,8 @@ class Own(Settings):
 
 DEFAULTS = [
     {"message": {"remember": True, "to_head": False}},
-    {"when": {"task": "beacon", "learner": "qmix vdn iql"}, "frames": 120_000},  # noise is slow
+    # The noise on the messages slows learning.
+    {"when": {"task": "beacon", "learner": "qmix vdn iql"}, "frames": 120_000},
     {"when": {"task": "switch"}, "own.bits": 1, "channel.codebook": None},
 ]
 # Each update is on 32 fresh episodes, with no replay.
@@ -42,7 +43,7 @@ PAPER = {
 
 
 class Regularise(Part):
-    """σ(u + noise) in training. Otherwise σ(u), which the channel rounds to the bit u > 0."""
+    """The paper's DRU: σ(u + noise) in training; else σ(u), which the channel rounds."""
 
     def __init__(self, noise: float, gain: float) -> None:
         super().__init__([LOGIT], [keys.MESSAGE])

@@ -50,10 +50,22 @@ def frontier(
     task: Any = None,
     quiet: bool = False,
 ) -> list[Point]:
-    """Write a run folder for each point, `frontier.csv` and a plot. Return the points.
+    """Find a run's best return at each of a range of bit budgets: `commrl frontier`.
 
-    Codings and send rates are tried on the trained team as it is. The best for each budget is kept,
-    and fine-tuned if that pays. `settings` are as in `api.load`.
+    Codings and send rates are tried on the trained team as it is. The best for each budget is
+    kept, and fine-tuned if that helps.
+
+    Args:
+        folder: A run folder.
+        *settings: As in `api.load`.
+        out: A new or empty folder. It gets a run for each point, `frontier.csv` and a plot.
+        device: Where to train and play.
+        recipe: As in `api.load`.
+        task: As in `api.load`.
+        quiet: Show no progress.
+
+    Returns:
+        The rows of `frontier.csv`, from the fewest `bits_per_step` to the most.
     """
     source, target = RunFolder(folder), FrontierFolder(out)
     config, found = api.open_run(source, recipe, task, {"device": device}, *settings)
@@ -102,7 +114,7 @@ def _codings(config: Config, recipe: Recipe) -> Iterator[dict[str, Any]]:
 
 
 def _gates(config: Config, rate: float) -> Iterator[dict[str, Any]]:
-    """An open gate gives way to a random one."""
+    """The run's own gate, and then lower send rates. An open gate becomes a random one."""
     kind = {"gate.kind": "random"} if config.gate.kind == "open" else {}
     unset = dict.fromkeys(["gate.bits", "gate.threshold"])
     for share in RATES:
@@ -121,7 +133,7 @@ def _best_by_budget(tried: list[Point]) -> list[Point]:
 
 
 class _Trials:
-    """Each is a run that starts from the source's team."""
+    """Runs trials, each of which starts from the source's team."""
 
     def __init__(
         self, source: RunFolder, config: Config, recipe: Recipe, scratch: Path, console: Console
@@ -157,7 +169,7 @@ class _Trials:
         }
 
     def published(self, point: Point, out: Path) -> Point:
-        """Scored again on other episodes, since it was chosen for its luck too."""
+        """Move a point to `out`, scored on new episodes: its score from selection is biased."""
         run, config = point["run"], point["config"]
         scores = api.scores(
             run, config, self._recipe, episodes=self._episodes, seed=config.seed ^ 1

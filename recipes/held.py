@@ -27,7 +27,7 @@ class Origin(NamedTuple):
         return self
 
 
-class Held(RunFolder):
+class InMemoryRun(RunFolder):
     """Reads as its folder does, but with the weights, parts and settings that the policy has."""
 
     def __init__(self, policy: Policy) -> None:

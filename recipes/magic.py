@@ -64,7 +64,8 @@ class GraphAttention(Part):
         score = (received * self.theirs).sum(-1) + (message * self.own).sum(-1).unsqueeze(-2)
         delivered = delivered.unsqueeze(-1)
         weights = leaky_relu(score, 0.2).where(delivered, -1e9).softmax(-2)
-        # What did not arrive is zeros, so this weight only gives a closed gate its gradient.
+        # A message that did not arrive is all zeros, so its weight changes no output. Making it
+        # non-zero lets a closed gate receive a gradient.
         weights = weights.where(delivered, 1 / delivered.shape[-2])
         return elu((weights.unsqueeze(-1) * received).sum(-3)).flatten(-2)
 

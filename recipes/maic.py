@@ -44,8 +44,8 @@ def gaussian(output: Tensor) -> tuple[Tensor, Tensor]:
     return mean, log_variance.clamp(max=10).exp().clamp(min=MIN_VARIANCE)
 
 
-def beside(per_agent: Tensor, per_link: Tensor) -> Tensor:
-    """Join each agent's row to each of its links'."""
+def join_to_links(per_agent: Tensor, per_link: Tensor) -> Tensor:
+    """Join `[*B, N, D]` to each of `[*B, N, N, E]`, giving `[*B, N, N, D + E]`."""
     return torch.cat([per_agent.unsqueeze(-2).expand(*per_link.shape[:-1], -1), per_link], -1)
 
 
@@ -102,9 +102,10 @@ class Modelling(Loss):
         self, hidden: Tensor, belief: Tensor, greedy: Tensor, weight: Tensor, acting: Tensor
     ) -> dict[str, Tensor]:
         theirs = greedy.unsqueeze(-3).expand(*belief.shape[:-1], -1)
-        informed = self.informed(beside(hidden, theirs))
-        (mean, variance), (other, spread) = gaussian(belief), gaussian(informed)
-        kl = ((spread / variance).log() + (variance + (mean - other).square()) / spread - 1) / 2
+        informed = self.informed(join_to_links(hidden, theirs))
+        (mean, variance), (other_mean, other_variance) = gaussian(belief), gaussian(informed)
+        mismatch = (variance + (mean - other_mean).square()) / other_variance
+        kl = ((other_variance / variance).log() + mismatch - 1) / 2
         entropy = -(weight * weight.clamp(min=1e-8).log2()).sum(-2)
         return {
             "loss_modelling": self.modelling * masked_mean(kl.sum(-1, True), other_living(acting)),

@@ -40,6 +40,8 @@ PAPER = {
 
 
 class RawObservation(Part):
+    """Send the whole observation as the message."""
+
     def __init__(self, size: int) -> None:
         super().__init__([keys.OBSERVATION], [keys.MESSAGE])
         self.size = size
@@ -65,13 +67,13 @@ class Aggregator(Part):
         rows = rows.unflatten(-1, (-1, VALUES))
         attended = match.softmax(-1) @ value
         new, old = self.project(attended).chunk(3, -1), self.recur(rows).chunk(3, -1)
-        reset, keep = (new[0] + old[0]).sigmoid(), (new[1] + old[1]).sigmoid()
-        rows = (new[2] + reset * old[2]).tanh().lerp(rows, keep)
+        reset, update = (new[0] + old[0]).sigmoid(), (new[1] + old[1]).sigmoid()
+        rows = (new[2] + reset * old[2]).tanh().lerp(rows, update)
         return self.out(rows).flatten(-2), rows.flatten(-2)
 
 
 class Focus(Part):
-    """σ(W o_i) ⊙ z: what this agent needs of it."""
+    """σ(W o_i) ⊙ z: the part of the learned state z that this agent needs."""
 
     per_agent = True
 
@@ -87,8 +89,11 @@ def network(inputs: int, outputs: int) -> nn.Module:
 
 
 class SelfSupervision(Loss):
-    """z should give the state. Rolled on by the team's actions, it should give the reward, and
-    what an older copy projects from the z of that later step."""
+    """The three losses that train z: decoding the state, and predicting rewards and later z.
+
+    A latent model rolls z forward under the team's actions. Its target is a lagged copy's
+    projection of the z at that later step.
+    """
 
     def __init__(self, env: TaskEnv, own: Own, projector: nn.Module) -> None:
         team = [LATENT, keys.lagged(PROJECTED), keys.TAKEN, keys.after(keys.REWARD), keys.ALIVE]
@@ -107,15 +112,17 @@ class SelfSupervision(Loss):
         latent, target = (latent * share).sum(-2), (target * share).sum(-2)
         actions, reward = self.action(taken * alive).flatten(-2), reward.mean(-2)
         decoding = masked_mean((self.decoder(latent) - state / self.scale).square(), valid)
-        model = paid = torch.zeros_like(decoding)
+        model = reward_error = torch.zeros_like(decoding)
         for _ in range(self.steps + 1):
             error = self.predictor(self.projector(latent)) - target
             model = model + masked_mean(error.square().sum(-1, True), valid)
-            paid = paid + masked_mean((self.reward(latent) - reward).square(), valid)
+            reward_error = reward_error + masked_mean(
+                (self.reward(latent) - reward).square(), valid
+            )
             latent = (latent + self.change(torch.cat([latent, actions], -1)))[:, :-1]
             target, actions, reward = target[:, 1:], actions[:, 1:], reward[:, 1:]
             valid = valid[:, :-1] & valid[:, 1:]
-        terms = {"loss_decoding": decoding, "loss_latent": model, "loss_reward": paid}
+        terms = {"loss_decoding": decoding, "loss_latent": model, "loss_reward": reward_error}
         return {name: self.weight * term for name, term in terms.items()}
 
 

@@ -32,7 +32,8 @@ class Own(Settings):
 
 DEFAULTS: list[dict[str, Any]] = [
     {"message.remember": True},
-    {"when": {"task": "beacon", "learner": "qmix vdn iql"}, "frames": 120_000},  # noise is slow
+    # The noise on the messages slows learning.
+    {"when": {"task": "beacon", "learner": "qmix vdn iql"}, "frames": 120_000},
 ]
 PAPER = {
     "learner": "qmix",
@@ -65,7 +66,7 @@ class SenderSlots(Part):
 
 
 class Information(Loss):
-    """Messages should tell what their receiver had best do, and otherwise be N(0, 1)."""
+    """Messages should predict their receiver's best action, and otherwise stay near N(0, 1)."""
 
     def __init__(self, weight: float, beta: float, continuous: bool) -> None:
         super().__init__([GUESS, keys.lagged(keys.GREEDY), SIZE])

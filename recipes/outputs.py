@@ -24,11 +24,23 @@ def render(
     recipe: Any = None,
     task: Any = None,
 ) -> int:
-    """Draw the episode that `seed` picks, under `settings` as in `api.load`. Return its steps."""
+    """Draw one episode as an animation: `commrl render`.
+
+    Args:
+        folder: A run folder, or a policy or summary from one.
+        *settings: As in `api.load`.
+        out: The `.gif` file to write.
+        seed: Picks the episode; by default, the run's seed.
+        recipe: As in `api.load`.
+        task: As in `api.load`.
+
+    Returns:
+        The number of steps in the episode.
+    """
     if (path := Path(out)).suffix.lower() != ".gif":
         raise InputError(f"--out must name a .gif file, got {out}")
-    stock = api.locate(folder).read_config()[0].task.startswith("pettingzoo/")
-    drawn = {"env.render_mode": "rgb_array"} if stock else {}
+    pettingzoo_task = api.locate(folder).read_config()[0].task.startswith("pettingzoo/")
+    drawn = {"env.render_mode": "rgb_array"} if pettingzoo_task else {}
     policy, config = api.load(folder, drawn, *settings, recipe=recipe, task=task)
     moments = record(
         policy, config, config.seed if seed is None else override(config, {"seed": seed}).seed
@@ -47,10 +59,20 @@ def export(
     task: Any = None,
     c: bool = False,
 ) -> dict[str, Any]:
-    """Write one agent's models, or each agent's if they differ, and return the manifest.
+    """Write an agent as ONNX and `torch.export` models, with a runtime: `commrl export`.
 
-    `settings` may change the team's size, the channel's coding and budget, and the defence.
-    With `c`, each model is also written as a C library.
+    Agents that share weights share one set of models. Otherwise each gets its own.
+
+    Args:
+        folder: A run folder, or a policy or summary from one.
+        *settings: As in `api.load`, such as the team's size, the coding, a budget or a defence.
+        out: A new or empty folder.
+        recipe: As in `api.load`.
+        task: As in `api.load`.
+        c: Also write each model as a C library, and check it if there is a compiler.
+
+    Returns:
+        The content of `manifest.json`, with a checked C agent's time and size under `c`.
     """
     stored = api.locate(folder)
     asked, found = api.open_run(stored, recipe, task, {"device": "cpu"}, *settings)

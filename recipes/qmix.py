@@ -17,11 +17,13 @@ from commrl.recipes.cli.main import run_script
 
 
 def train(run: Run, mixer: nn.Module | None = None) -> None:
+    """Train with QMIX's mixer, or with another `mixer`."""
     config, mixer = run.config, mixer or ScaledQMixer(run.env, run.config.q.mixer)
     replay(run, EpisodeQLoss(run.policy, mixer, config.train, config.q))
 
 
 def replay(run: Run, loss: EpisodeQLoss) -> None:
+    """The off-policy loop: collect episodes, store them, and update on samples."""
     config, env, policy = run.config, run.env, run.policy
     buffer = EpisodeBuffer(env, config.q.buffer, config.q.batch, config.train.max_steps)
     collector = EpisodeCollector(env, policy, config.train.max_steps)

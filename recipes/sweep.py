@@ -47,9 +47,21 @@ def sweep(
     ray: str | None = None,
     quiet: bool = False,
 ) -> dict[str, str]:
-    """Train what `out` still lacks of the study in `file`. Return each failed run's error.
+    """Train the runs of a study that `out` still lacks: `commrl sweep`.
 
     Workers import the calling script again, so call this under `if __name__ == "__main__"`.
+
+    Args:
+        file: The study's TOML file.
+        out: A new folder, or that of an earlier sweep.
+        size: One of the study's `[sizes]`; by default, its first.
+        workers: The number of runs at once; by default, all that fit.
+        device: By default, the study's. "cuda" uses every GPU.
+        ray: The address of a Ray cluster to train on.
+        quiet: Show no progress.
+
+    Returns:
+        The error of each run that failed, by its folder.
     """
     folder = StudyFolder(Path(out).resolve())
     if folder.manifest.exists():
@@ -72,7 +84,7 @@ def sweep(
 
 
 def checked_study(file: api.File, size: str | None, folder: StudyFolder) -> Study:
-    """This builds all that each run will, so that nothing starts unless all can."""
+    """Read a study and dry-run each of its variants, so that none starts unless all can."""
     if (home := str(Path(file).resolve().parent)) not in sys.path:
         sys.path.append(home)
 
@@ -96,6 +108,7 @@ def pool_for(
     device: str | None,
     ray: str | None,
 ) -> Pool:
+    """The workers that will do `task`: local processes, or with `ray` a cluster's."""
     if workers is not None and not 1 <= workers <= MAX_WORKERS:
         raise InputError(f"workers must be from 1 to {MAX_WORKERS}, got {workers}")
     if device is None and len(named := {config.device for config in configs}) > 1:
@@ -147,9 +160,9 @@ def _measured(run: RunFolder) -> dict[str, Any]:
 def _stresses(job: Job, config: Config) -> dict[str, dict[str, Any]]:
     changes: dict[str, dict[str, Any]] = {UNSTRESSED: {}} if job.stress else {}
     for setting, value in job.stress:
-        lying = {"liars.count": config.liars.count or 1} if setting == "liars.kind" else {}
-        lying |= {"faults.count": config.faults.count or 1} if setting == "faults.kind" else {}
-        changes[stress_name(setting, value)] = lying | {setting: value}
+        needed = {"liars.count": config.liars.count or 1} if setting == "liars.kind" else {}
+        needed |= {"faults.count": config.faults.count or 1} if setting == "faults.kind" else {}
+        changes[stress_name(setting, value)] = needed | {setting: value}
     return changes
 
 
@@ -178,8 +191,8 @@ def _config_of(job: Job, folder: StudyFolder) -> Config:
 
 def _with_possible_stress(study: Study, configs: list[Config]) -> list[Job]:
     """Each job without any default stress that it cannot take, such as a liar among teams."""
-    jobs, idle = [], {option_of(name) for name, _ in study.variants[0].stress}
-    idle = set() if study.default_stress else idle
+    jobs, unread = [], {option_of(name) for name, _ in study.variants[0].stress}
+    unread = set() if study.default_stress else unread
     for job, config in zip(study.variants, configs, strict=True):
         recipe = find_recipe(config, job.recipe)
         on_cpu = override(recipe.typed(config), {"device": "cpu"})
@@ -191,15 +204,15 @@ def _with_possible_stress(study: Study, configs: list[Config]) -> list[Job]:
                 stressed = api.changed(on_cpu, changes[name := stress_name(*stress)])
                 if stressed.liars.learn and stressed.liars != config.liars:
                     raise InputError("it cannot add a learned liar; `commrl attack` trains one")
-                asked = idle & {option_of(stress[0])}
+                asked = unread & {option_of(stress[0])}
                 with using_threads(1):
-                    idle -= asked - api.unread_when_scored(stressed, recipe, asked)
+                    unread -= asked - api.unread_when_scored(stressed, recipe, asked)
                 possible.append(stress)
             except InputError as error:
                 if not study.default_stress:
                     where = f"{job.label} on {job.arena}, under the [stress] {name}"
                     raise InputError(f"{where}: {error}") from None
         jobs.append(replace(job, stress=tuple(possible), record=as_record(config)))
-    if idle:
-        raise UnreadError(idle, "the study's [stress]")
+    if unread:
+        raise UnreadError(unread, "the study's [stress]")
     return jobs

@@ -24,7 +24,7 @@ SMOOTHING = (1.5, 1.0, 0.5)  # for the messages of one, two and three steps ago
 @dataclass(frozen=True, kw_only=True)
 class Own(Settings):
     smoothness: float = setting(0.003, "weight of the loss on a message's change", 0, 100)
-    # Off by default: where rewards are rare, it locks in an action before any has been paid.
+    # Off by default: where rewards are rare, it locks in an action before any is rewarded.
     confidence: float = setting(0.0, "weight of the loss on close best actions", 0, 100)
     threshold: float = setting(0.05, "squared change above which it is sent", 0, late=True)
     patience: int = setting(6, "silent steps after which it is sent anyway", 0, 10_000, late=True)
@@ -35,7 +35,7 @@ PAPER = {"learner": "qmix", "own": {"smoothness": 0.015, "confidence": 0.05}}
 
 
 class SmoothMessage(Part):
-    """The state of a second GRU, with a value for each action, fed a layer of the memory."""
+    """The message is the state of a second GRU on the memory, with a value for each action."""
 
     per_agent = True
 
@@ -46,8 +46,8 @@ class SmoothMessage(Part):
 
     def compute(self, hidden: Tensor, last: Tensor) -> tuple[Tensor, Tensor]:
         new, old = self.project(hidden).chunk(3, -1), self.recur(last).chunk(3, -1)
-        reset, keep = (new[0] + old[0]).sigmoid(), (new[1] + old[1]).sigmoid()
-        message = (new[2] + reset * old[2]).tanh().lerp(last, keep)
+        reset, update = (new[0] + old[0]).sigmoid(), (new[1] + old[1]).sigmoid()
+        message = (new[2] + reset * old[2]).tanh().lerp(last, update)
         return message, message
 
 

@@ -27,7 +27,7 @@ from commrl.recipes import api, sweep
 from commrl.recipes.catalog import find_recipe
 
 FORMAT = 1
-AT_ONCE = 4  # trials of one search. It is fixed, so that the workers' number changes no result
+AT_ONCE = 4  # trials in a batch; fixed, so that the number of workers changes no result
 EARLY = 1 / 3  # of its budget, after which a trial may be pruned
 EPISODES = 256
 
@@ -60,9 +60,23 @@ def tune(
     ray: str | None = None,
     quiet: bool = False,
 ) -> dict[str, str]:
-    """Search, and then sweep the winners on the study's seeds. Return that sweep's failures.
+    """Search for each method's settings, then sweep the winners: `commrl tune`.
 
     Running it again continues. As with `sweep`, call it under `if __name__ == "__main__"`.
+
+    Args:
+        file: The study's TOML file, which may have a `[tune]` table.
+        out: A new folder, or that of an earlier search. It gets `trials.csv`, the winners in
+            `tuned.toml`, and their runs on the study's seeds under `study/`.
+        size: One of the study's `[sizes]`; by default, its first.
+        trials: For each method on each task; by default the study's, or 16.
+        workers: As in `sweep`.
+        device: As in `sweep`.
+        ray: As in `sweep`.
+        quiet: Show no progress.
+
+    Returns:
+        The error of each run of the final sweep that failed, by its folder.
     """
     folder, toml = TuneFolder(Path(out).resolve()), require("tomli_w", extra="tune")
     if not (folder.marker.exists() or folder.is_free()):
@@ -74,22 +88,22 @@ def tune(
         raise InputError("the trials would use some of the study's seeds; change tune.seed")
     configs = list(map(_typed_config, study.variants))
     spaces = [_space(*pair, asked, folder) for pair in zip(study.variants, configs, strict=True)]
-    if idle := asked.keys() - {name for space in spaces for name in space}:
-        raise UnreadError(idle, "the study")
+    if unread := asked.keys() - {name for space in spaces for name in space}:
+        raise UnreadError(unread, "the study")
     searches = [
         (job, config, Search(space, config, options.seed))
         for job, config, space in zip(study.variants, configs, spaces, strict=True)
         if space
     ]
     done: list[_Trial] = []
-    pool = sweep.pool_for(_advance, study, configs, workers, device, ray)
+    pool = sweep.pool_for(_train_trial, study, configs, workers, device, ray)
     with ExitStack() as stack, closing(pool):
         stack.enter_context(folder.locked())
         write_json(folder.marker, {"format": FORMAT})
         for first in range(0, options.trials, AT_ONCE):
             numbers = range(first, min(first + AT_ONCE, options.trials))
             batch = [_trial(*x, number, options.seed) for x in searches for number in numbers]
-            _judge(batch, pool, folder, quiet)
+            _run_trials(batch, pool, folder, quiet)
             done += batch
             _write(folder.path / "trials.csv", _table(done))
     winners = _winners(study, configs, done, folder)
@@ -125,7 +139,7 @@ def _typed_config(job: Job) -> Config:
 
 
 def _trial(job: Job, config: Config, search: Search, number: int, first_seed: int) -> _Trial:
-    """The first has the defaults."""
+    """Trial `number` of a search. Trial 0 has the default settings."""
     asked = search.ask() if number else None
     settings = {
         k: float(f"{v:.3g}") if type(v) is float else v
@@ -140,7 +154,7 @@ def _trial(job: Job, config: Config, search: Search, number: int, first_seed: in
     return _Trial(own, settings, search, asked)
 
 
-def _judge(batch: list[_Trial], pool: Pool, folder: TuneFolder, quiet: bool) -> None:
+def _run_trials(batch: list[_Trial], pool: Pool, folder: TuneFolder, quiet: bool) -> None:
     """Train all for a while, and those that are not pruned to their end."""
 
     def reach(trials: list[_Trial], share: float) -> list[tuple[_Trial, float]]:
@@ -154,7 +168,7 @@ def _judge(batch: list[_Trial], pool: Pool, folder: TuneFolder, quiet: bool) -> 
 
     for trial, score in reach(batch, EARLY):
         trial.early = score
-        if trial.asked and trial.search.is_hopeless(trial.asked, score):
+        if trial.asked and trial.search.should_prune(trial.asked, score):
             trial.state = "pruned"
     for trial, score in reach([x for x in batch if x.state == "running"], 1):
         trial.state, trial.score = "complete", score
@@ -177,8 +191,8 @@ def _score(job: Job, folder: TuneFolder) -> float | None:
     return next((float(row.get("honest_return") or row["return"]) for row in reached), None)
 
 
-def _advance(job: Job, folder: Path, device: str, seconds: float | None) -> None:
-    """A worker's part: take a trial to its present budget."""
+def _train_trial(job: Job, folder: Path, device: str, seconds: float | None) -> None:
+    """In a worker, train a trial up to its present budget."""
     sweep.start_or_resume(job, folder, device, (job.record or {})["frames"], seconds=seconds)
 
 
@@ -200,8 +214,8 @@ def _winners(
             file = Path(os.path.relpath(job.recipe, home)).as_posix()
             entry["method" if is_file(job.method) else "recipe"] = file
         # A study's shared settings need only be read by some of its runs, and these stand alone.
-        idle = sweep.unread_settings(folder, config, job.recipe, given_names(job.settings))
-        read = {name: x for name, x in job.settings.items() if option_of(name) not in idle}
+        unread = sweep.unread_settings(folder, config, job.recipe, given_names(job.settings))
+        read = {name: x for name, x in job.settings.items() if option_of(name) not in unread}
         entries.append(entry | {"settings": read | best})
     arenas = {job.arena: job.task for job in study.variants}
     kept = {

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 
 class Draws(TorchFunctionMode):
-    """Serve `torch.rand`, `randn` and their `_like` forms from `uniform` [*B, N, K], in order."""
+    """Serve `torch.rand`, `randn` and their `_like` forms from `uniform`, `[*B, N, K]`."""
 
     def __init__(self, uniform: Tensor, used: int = 0) -> None:
         super().__init__()

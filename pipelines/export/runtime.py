@@ -1,11 +1,13 @@
 """Run one exported agent. This file needs only NumPy and onnxruntime; every export has a copy.
 
+```python
 agent = Agent("export", index=0)
 payload = agent.send(observation, alive)   # bytes, or None if it stays silent
 ...                                        # with more rounds: payload = agent.reply(inbox)
 action = agent.act(inbox)                  # inbox: {sender's index: payload}
+```
 
-If messages are addressed, `send` and `reply` give {receiver's index: bytes} instead.
+If messages are addressed, `send` and `reply` give `{receiver's index: bytes}` instead.
 """
 
 import json
@@ -27,7 +29,21 @@ _POWERS = 1 << np.arange(16, dtype=np.int32)
 
 
 class Agent:
-    """Agent `index` of the team exported to `folder`. Call `reset` as each of its lives begins."""
+    """One agent of an exported team. Call `reset` as each of its lives begins.
+
+    A step is `send`, then `reply` for each round after the first, then `act`.
+
+    Args:
+        folder: The folder that `commrl export` wrote.
+        index: Which of the team's agents this is.
+        seed: Seeds its random draws, for sampled gates and actions.
+
+    Attributes:
+        manifest: The content of `manifest.json`.
+        rounds: The number of exchanges in a step; 0 for a team that sends nothing.
+        memory: Its recurrent state, as one float32 vector.
+        spaces: Converts an outside task's own observations and actions.
+    """
 
     def __init__(self, folder: str | Path, index: int = 0, seed: int | None = None) -> None:
         self.manifest = manifest = json.loads(Path(folder, "manifest.json").read_bytes())
@@ -38,7 +54,7 @@ class Agent:
         self.tensors: dict[str, Any] = {}  # the stages' inputs and outputs, by name
         self._arrays: list[Any] = []  # older onnxruntimes do not keep what is bound alive
         stages = [Path(folder, manifest["models"][index], s["name"]) for s in manifest["stages"]]
-        self._stages = list(map(self._bound, stages, manifest["stages"]))
+        self._stages = list(map(self._load_stage, stages, manifest["stages"]))
         if "index" in self.tensors:
             self.tensors["index"][0] = index
         self._others = [other for other in range(manifest["agents"]) if other != index]
@@ -50,8 +66,8 @@ class Agent:
         self.generator = np.random.default_rng(seed)
         self.memory = np.zeros(manifest["memory"]["size"], np.float32)
 
-    def _bound(self, model: Path, stage: Mapping[str, Any]) -> tuple[Any, Any]:
-        """A session that works on fixed arrays: handing them over anew would double its time."""
+    def _load_stage(self, model: Path, stage: Mapping[str, Any]) -> tuple[Any, Any]:
+        """A session bound to fixed arrays. Passing new ones to each call would double its time."""
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1
         session = onnxruntime.InferenceSession(model.with_suffix(".onnx"), options)
@@ -70,7 +86,17 @@ class Agent:
         self.memory[: self.manifest["memory"]["cleared"]] = 0
 
     def send(self, observation: Any, alive: Any = None, action_mask: Any = None) -> Any:
-        """Begin a step. `alive` covers the whole team; by default all live, and all is legal."""
+        """Begin a step, and speak in its first round.
+
+        Args:
+            observation: This agent's flat observation, `[O]`.
+            alive: `[N]`, True for each living agent of the team. By default, all are alive.
+            action_mask: `[A]`, True where legal. By default, every action of this agent is.
+
+        Returns:
+            The payload as bytes, or None for silence. If messages are addressed, a dictionary of
+                payloads by receiver's index.
+        """
         values = self.tensors
         _fill(values["observation"], np.asarray(observation, np.float32), "observation")
         if not np.isfinite(values["observation"]).all():  # it would stay in the memory
@@ -95,16 +121,24 @@ class Agent:
         return self._speak()
 
     def reply(self, inbox: Mapping[int, bytes], denied: bool = False) -> Any:
-        """Hear one round and speak in the next. `denied`: a budget refused the last payload."""
+        """Hear one round, as `act` does, and return the next round's payload, as `send` does."""
         if not 0 < self._stage < self.rounds:
             raise RuntimeError(f"a step is send, {max(0, self.rounds - 1)} × reply, and act")
         self._hear(inbox, denied)
         return self._speak()
 
     def act(self, inbox: Mapping[int, bytes], denied: bool = False) -> Any:
-        """Hear the last round and choose: an index, or an array if the action has several values.
+        """Hear the last round, choose an action and update the memory.
 
-        `probabilities`, or for a continuous action `scale`, then holds its distribution.
+        `probabilities`, or for a continuous action `scale`, then holds the action's distribution.
+
+        Args:
+            inbox: The payloads that arrived, by sender's index. One that is missing, of the wrong
+                size or not finite counts as lost.
+            denied: True if a budget refused this agent's last payload.
+
+        Returns:
+            The action's index, or an array if it is multi-discrete or continuous.
         """
         if self._stage != self.rounds:
             raise RuntimeError(f"a step is send, {max(0, self.rounds - 1)} × reply, and act")
@@ -164,7 +198,7 @@ class Agent:
 
 
 class Spaces:
-    """Between an outside task's own observations and actions, and those of `send` and `act`."""
+    """Converts between an outside task's own observations and actions, and an `Agent`'s."""
 
     def __init__(self, manifest: Mapping[str, Any], index: int, legal: Any) -> None:
         self._legal = legal  # the agent's mask of this step
@@ -176,7 +210,7 @@ class Spaces:
         self.largest[np.flatnonzero(np.isfinite(self._high - self._low))] = 1
 
     def observation(self, given: Any) -> Any:
-        """From a PettingZoo task's observation, of any structure but an image, to `send`'s."""
+        """Flatten a PettingZoo observation, of any structure but an image, for `send`."""
         if not self._own.get("fields"):
             raise ValueError("this task's observations must be given already flat")
         flat = np.zeros(self._size, np.float32)
@@ -192,7 +226,7 @@ class Spaces:
         return flat
 
     def action(self, chosen: Any) -> Any:
-        """From `act`'s result to the task's own: one number, a flat array, or nested arrays."""
+        """Convert `act`'s result to the task's own: a number, a flat array or nested arrays."""
         if not self._own:
             return chosen
         flat, nesting = self._flat_action(chosen), self._own.get("nesting")
@@ -205,7 +239,7 @@ class Spaces:
             return np.fmin(
                 np.fmax(np.where(np.isnan(scaled), chosen[: len(low)], scaled), low), high
             )
-        if chosen.dtype.kind == "f":  # its teammates are continuous, so it has a value an option
+        if chosen.dtype.kind == "f":  # a discrete agent in a continuous team scores each option
             scores = np.where(self._legal, chosen, -np.inf)[: len(firsts) * self._own["width"]]
             chosen = scores.reshape(len(firsts), -1).argmax(1)
         chosen = chosen[: len(firsts)] + firsts
@@ -224,7 +258,10 @@ def _nested(nesting: Any, values: Any) -> Any:
 
 
 def pack(packet: Any, message: Mapping[str, Any]) -> bytes:
-    """Little-endian float32, or each number's bits from the lowest, padded to a whole byte."""
+    """The bytes of a `packet`, `[values]`, in the format of the manifest's `message`.
+
+    That is little-endian float32, or each number's bits from the lowest, padded to a whole byte.
+    """
     if message["coding"] == "float32":
         return bytes(packet.astype("<f4", copy=False).tobytes())
     bits = packet[:, None] & _POWERS[: message["bits_per_value"]]
@@ -232,7 +269,7 @@ def pack(packet: Any, message: Mapping[str, Any]) -> bytes:
 
 
 def unpack(payloads: bytes, message: Mapping[str, Any]) -> Any:
-    """The packets [senders, values] in some payloads laid end to end."""
+    """The inverse of `pack`: from concatenated payloads to packets, `[senders, values]`."""
     values, width = message["values"], message["bits_per_value"]
     if message["coding"] == "float32":
         return np.frombuffer(payloads, "<f4").reshape(-1, values)

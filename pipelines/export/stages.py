@@ -1,8 +1,8 @@
 """A team's graph, cut at the channel into the stages that one agent runs.
 
 The agent is the only receiver, and the first of the senders. A part that reads the channel sees
-all N senders, and any other sees this agent alone. If a user's part can tell that from the real
-thing, it runs as in a whole team whose members are all this agent, and the agent's row is kept.
+all N senders, and any other sees this agent alone. If that changes the result of a user's part,
+the part runs on a whole team of copies of this agent, and the agent's own row is kept.
 """
 
 import copy
@@ -36,6 +36,7 @@ Values = dict[Key, Tensor]
 
 
 def tells_agents_apart(policy: Policy) -> bool:
+    """Whether agents differ in weights or in a defence's statistics, and so in models."""
     usual = (x for m in policy.modules() if isinstance(m, Verdict) for x in m.buffers())
     return any(map(_has_own_weights, policy.modules())) or any(x.any() for x in usual)
 
@@ -66,12 +67,12 @@ def only_agent(policy: Policy, agent: int, team: int) -> Policy:
 
 
 class Agent:
-    """`stages` are one `send` for each round and then `act`, with `examples` of their inputs."""
+    """One agent's nodes by stage (a `send` for each round, then `act`), with example inputs."""
 
     def __init__(self, policy: Policy, env: TaskEnv) -> None:
         self.policy, self.agents, graph = policy, env.n_agents, policy.graph
         self.parts = env.task.action_parts
-        self.heads = [policy.head, *[keys.ACTION_SCALE] * env.task.continuous]
+        self.heads = [policy.head, *([keys.ACTION_SCALE] if env.task.continuous else [])]
         # What outlives an episode comes last, so that the rest can be cleared as one slice.
         slots = sorted(graph.carried, key=lambda slot: graph.carried[slot] in graph.lasting)
         self.memory = {slot: graph.widths[slot] for slot in slots}
@@ -168,7 +169,7 @@ class Agent:
                 self.first_draw.setdefault(node, self.draws),
             )
             if node not in self.in_team:
-                self.in_team[node] = not is_ours(node.module) and self._can_tell(node, given)
+                self.in_team[node] = not is_ours(node.module) and self._needs_team(node, given)
             with Draws(inputs.get("uniform", me)[None], first) as draws:
                 if self.in_team[node]:
                     results = self._in_team(node, given, everyone, inputs["index"])
@@ -181,7 +182,7 @@ class Agent:
         self, node: Node, given: list[Tensor], alive: Tensor, index: Tensor
     ) -> list[Tensor]:
         slots = torch.arange(self.agents)
-        # For each slot its place among the senders, of whom this agent is the first; and back.
+        # The exported agent is sender 0. `places` maps team order to that, and `senders` back.
         places = (slots + (slots < index)) * (slots != index)
         senders = torch.cat([index, slots[:-1] + (slots[:-1] >= index)])
 
@@ -197,7 +198,7 @@ class Agent:
         pairs = zip(node.writes, own, strict=True)
         return [x.index_select(1, senders) if _is_heard(slot) else x for slot, x in pairs]
 
-    def _can_tell(self, node: Node, given: list[Tensor]) -> bool:
+    def _needs_team(self, node: Node, given: list[Tensor]) -> bool:
         """Whether the last agent gets something else alone than in a team, on made-up inputs."""
         generator, alive = torch.Generator().manual_seed(0), torch.ones(self.agents, 1) > 0
         made = [
@@ -263,7 +264,7 @@ class Stage(nn.Module):
 
     def _named(self, inputs: dict[str, Any]) -> dict[str, Tensor]:
         agent, index = self._agent, self._index
-        values = _parted(inputs["scratch"], agent.handed[index - 1]) if index else {}
+        values = _split_like(inputs["scratch"], agent.handed[index - 1]) if index else {}
         agent.run(index, values, inputs)
         outputs = agent.outputs(index, values)
         if index < len(agent.spoken):
@@ -283,7 +284,7 @@ def _joined(tensors: Iterable[Tensor]) -> Tensor:
     return torch.cat([tensor.flatten().float() for tensor in tensors])
 
 
-def _parted(joined: Tensor, like: Values) -> Values:
+def _split_like(joined: Tensor, like: Values) -> Values:
     pieces = joined.split([value.numel() for value in like.values()])
     pairs = zip(like.items(), pieces, strict=True)
     return {slot: piece.view(value.shape).to(value.dtype) for (slot, value), piece in pairs}

@@ -56,7 +56,7 @@ def _translated(file: Path, name: str) -> str:
         code = cgen.Compiler(options).compile(model)
     except RuntimeError as error:
         raise InputError(f"the stage {file.stem} cannot be written in C: {error}") from None
-    return re.sub(r"\bweight(?=\d+_)", f"{name}_weight", code)  # which all stages would share
+    return re.sub(r"\bweight(?=\d+_)", f"{name}_weight", code)  # or the stages' names would clash
 
 
 def _field(tensor: str, stage: int) -> str:

@@ -32,7 +32,7 @@ KEPT = ("bytes", "bits", "codebook", "budget", "bid_bits", "teams")  # of the ch
 
 
 def deployed(config: Config) -> Config:
-    """Without what the world does to packets. An agent keeps its coding, bids and defences."""
+    """`config` without simulated loss, liars or faults. Coding, bids and defences stay."""
     kept = {name: getattr(config.channel, name) for name in KEPT}
     channel = link_sections.Channel(**kept)
     return replace(
@@ -54,9 +54,9 @@ def write_export(
     require("onnxscript", extra="export")
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} is already in use; choose another --out")
-    apart = tells_agents_apart(policy)
+    separate = tells_agents_apart(policy)
     shared = [f"team-{team}" if policy.teams > 1 else "." for team in env.teams]
-    folders = [f"agent-{index}" if apart else folder for index, folder in enumerate(shared)]
+    folders = [f"agent-{index}" if separate else folder for index, folder in enumerate(shared)]
     out.resolve().parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out.resolve().parent) as scratch, torch.no_grad():
         for folder in dict.fromkeys(folders):
@@ -98,8 +98,8 @@ def write_export(
 
 def _write_stages(agent: Agent, folder: Path) -> list[dict[str, Any]]:
     folder.mkdir(exist_ok=True)
-    for talkative in ("torch.onnx", "onnx_ir"):
-        logging.getLogger(talkative).setLevel(logging.ERROR)
+    for logger in ("torch.onnx", "onnx_ir"):
+        logging.getLogger(logger).setLevel(logging.ERROR)
     sends = ["send" if index == 0 else f"send-{index + 1}" for index in range(len(agent.spoken))]
     described = []
     for index, name in enumerate([*sends, "act"]):

@@ -29,7 +29,7 @@ class _Stored:
 
 
 class _Layout:
-    """Steps as rows of bytes, so that sampling copies one tensor an episode and not one a key."""
+    """Steps as rows of bytes, so that sampling copies one tensor per episode, not per key."""
 
     def __init__(self, steps: Steps) -> None:
         widest_first = sorted(steps, key=lambda key: -steps[key].itemsize)
@@ -53,11 +53,20 @@ class _Layout:
 
 
 class EpisodeBuffer(ReplayBuffer):
-    """The last `capacity` episodes, each at its own length. A sample is padded to its longest.
+    """A replay buffer of the latest episodes, each stored at its own length.
 
-    A window counts as an episode, and keeps the state that the policy had as it began.
-    It is refused unless it would fit with every episode as long as the time limit allows.
-    Rewards are kept as the task paid them, and sampled at the scale of the newest episodes.
+    `sample()` returns `[batch_size, T + 1]`, padded with rows that are not `VALID`. A window counts
+    as an episode, and keeps the state that the policy had as it began. Rewards are stored as the
+    task gave them, and sampled at the scale of the newest episodes.
+
+    Args:
+        env: The task, for its sizes and device.
+        capacity: The number of episodes kept.
+        batch_size: The number of episodes in a sample, drawn uniformly with replacement.
+        max_steps: The collector's limit on an episode's steps, if it has one.
+
+    Raises:
+        InputError: If `capacity` episodes of the greatest length would not fit in memory.
     """
 
     def __init__(
@@ -73,11 +82,12 @@ class EpisodeBuffer(ReplayBuffer):
         )
 
     def extend(self, episodes: TensorDictBase) -> Any:
+        """Add a collected batch, `[B, T + 1]`. The oldest episodes make room."""
         episodes = episodes.exclude(keys.FIGURES, keys.EARNED, keys.LENGTH)
         episodes = episodes[-self.storage.max_size :]
         first = episodes.select(keys.START, strict=False)[:, 0]
         starts, episodes = dict(first.items(True, True)), episodes.exclude(keys.START)
-        if not len(self):  # a faulty channel's draws may be more than was allowed
+        if not len(self):  # check again: a lossy channel may store more draws than was estimated
             size = episodes.bytes() // episodes.numel() * self._steps
             size += sum(x[0].numel() * x.itemsize for x in starts.values())
             require_room("q.buffer", self.storage.max_size, size, self._device)
@@ -106,7 +116,7 @@ class EpisodeBuffer(ReplayBuffer):
             self.load_state_dict(state)
 
     def _add(self, steps: Steps, lengths: list[int], starts: Steps) -> Any:
-        """Store episodes that lie end to end. They share memory, and leave in the same order."""
+        """Store concatenated episodes as views of one tensor, freed when the last is evicted."""
         if not len(self):
             self._layout, self._start_layout = _Layout(steps), starts and _Layout(starts)
         rows = self._layout.rows(steps).split(lengths)

@@ -11,7 +11,11 @@ from commrl.pipelines.config import Config
 
 
 class ScaledQMixer(QMixer):
-    """TorchRL's `QMixer` on the state divided by its bound; Blocker's runs up to 27."""
+    """QMIX's mixer: TorchRL's `QMixer`, on the state divided by the task's bound for it.
+
+    Maps the agents' values, `[*B, N, 1]`, and the state, `[*B, S]`, to the team's value,
+    `[*B, 1]`. It starts close to their sum. `width` is that of the mixing layer.
+    """
 
     state_bound: Tensor
 
@@ -29,20 +33,23 @@ class ScaledQMixer(QMixer):
             self.hyper_w_final.bias.add_(width**-0.5)
 
     def mix(self, chosen_action_value: Tensor, state: Tensor) -> Tensor:
-        """`QMixer.mix`, with one product for all that reads the state, and none of single rows."""
+        """`QMixer.mix`, with the hypernetworks' first layers fused into one product."""
         layers = (self.hyper_w_1, self.hyper_b_1, self.hyper_w_final, self.V[0])
         weight, bias = (
             torch.cat([getattr(x, name) for x in layers]) for name in ("weight", "bias")
         )
-        made = nn.functional.linear(state / self.state_bound, weight, bias)
-        first, bias, last, own = made.split([layer.out_features for layer in layers], -1)
+        hyper = nn.functional.linear(state / self.state_bound, weight, bias)
+        first, bias, last, state_value = hyper.split([layer.out_features for layer in layers], -1)
         weighed = first.abs().unflatten(-1, (self.n_agents, -1)) * chosen_action_value
         hidden = nn.functional.elu(weighed.sum(-2) + bias)
-        return (hidden * last.abs()).sum(-1, keepdim=True) + self.V[2](own.relu())
+        return (hidden * last.abs()).sum(-1, keepdim=True) + self.V[2](state_value.relu())
 
 
 class CentralCritic(nn.Module):
-    """What the global state adds to each agent's own estimate of its value."""
+    """A centralised critic, whose output is added to each agent's own estimate of its value.
+
+    `width` is that of the policy's `HIDDEN`, and of the critic's one hidden layer.
+    """
 
     state_bound: Tensor
 
@@ -54,13 +61,13 @@ class CentralCritic(nn.Module):
         self.out = AgentLinear(width, 1, gain=0.1)
 
     def forward(self, hidden: Tensor, state: Tensor) -> Tensor:
-        """hidden [*B, N, width], state [*B, S] -> [*B, N, 1]."""
+        """`hidden` `[*B, N, width]`, `state` `[*B, S]` -> `[*B, N, 1]`."""
         shared = self.from_state(state / self.state_bound).unsqueeze(-2)
         return self.out((shared + self.from_memory(hidden)).relu())
 
 
 def critic_for(config: Config, env: TaskEnv) -> CentralCritic | None:
-    """The critic that `pg.critic` asks for; a local one is already in the policy's head."""
+    """A `CentralCritic`, or None if `pg.critic` is "local": the policy's head has that one."""
     if config.pg.critic == "local":
         return None
     return CentralCritic(env, config.model.width).to(env.device)

@@ -20,9 +20,9 @@ from commrl.pipelines.learning.playing import (
     Position,
     acting,
     as_tensordict,
+    inference_mode,
     lasting_part,
     play,
-    quickly,
 )
 from commrl.pipelines.policy.policy import Policy
 from commrl.pipelines.speed.capture import Captured
@@ -42,9 +42,18 @@ def window_for(config: Config, env: TaskEnv) -> int | None:
 
 
 class EpisodeCollector(Collector):
-    """A TorchRL collector of batches [B, T + 1], with exploration on.
+    """A TorchRL collector that yields batches `[B, T + 1]`, with exploration on and no gradients.
 
-    If the env has a `window`, T is that, and episodes run on from one batch to the next.
+    Each of the `B` environments plays one whole episode, and `T` is the longest. `VALID` is True
+    on real steps. The row after an episode's last step holds its final observation, and "next"
+    holds only the reward and the two `terminated` flags. If the env has a `window`, `T` is that,
+    and episodes continue from one batch to the next.
+
+    Args:
+        env: The batch of environments.
+        policy: The policy that acts.
+        max_steps: Truncate episodes after this many steps.
+        **options: Further arguments of TorchRL's `Collector`.
     """
 
     def __init__(
@@ -67,6 +76,7 @@ class EpisodeCollector(Collector):
         self._captured = Captured("Collecting", self._on_device, [env.generator])
 
     def rollout(self) -> TensorDictBase:
+        """Collect one batch."""
         if self.pre_collect_hook is not None:
             self.pre_collect_hook()
         env, policy = self.env, self.policy
@@ -79,24 +89,24 @@ class EpisodeCollector(Collector):
         if policy.captures and pure and self._captured.active:
             self._steadiness.review(policy, now)
             if self._steps <= MOST_CAPTURED_STEPS and not self._steadiness.unsteady:
-                return self._replayed(explore)
+                return self._collect_as_graph(explore)
         if not (env.window and isinstance(env, TaskEnv)):  # TorchRL's transforms reset as a whole
             return play(env, policy, explore, self.max_steps, self.lasting, training=explore)
-        asks = on_host(env.device) or env.task.simulated
+        may_sync = on_host(env.device) or env.task.simulated
         with acting(explore):
-            batch, at = self._played(self.episodes.position(self.lasting), asks)
-        return self._adopted(batch, at)
+            batch, at = self._collect(self.episodes.position(self.lasting), may_sync)
+        return self._finish(batch, at)
 
     @property
     def _steps(self) -> int:
         return self.env.window or self.env.task.steps_kept(self.max_steps) - 1
 
-    def _played(self, at: Position, asks: bool) -> tuple[dict[Any, Any], Position]:
+    def _collect(self, at: Position, may_sync: bool) -> tuple[dict[Any, Any], Position]:
         """A batch from where the last one stopped. Episodes that had ended begin anew."""
         env, graph, windows = self.env, self.policy.graph, bool(self.env.window)
         fresh = ~at.running
-        if not asks or fresh.any():
-            with quickly(asks):
+        if not may_sync or fresh.any():
+            with inference_mode(may_sync):
                 env.begin(fresh.squeeze(-1) if windows else None)
         now = env.flat()
         now[keys.IS_INIT] = now[keys.IS_INIT] | fresh.unsqueeze(-1)
@@ -104,7 +114,7 @@ class EpisodeCollector(Collector):
         at = Position(at.state, at.running | fresh, at.length * at.running, at.earned * kept)
         options: dict[str, Any] = {"max_steps": self.max_steps, "restarts": windows}
         player = Player(env, self.policy, at, now, training=True, **options)
-        batch = player.rows(self._steps, tallied=windows, asks=asks)
+        batch = player.rows(self._steps, windowed=windows, may_sync=may_sync)
         for slot, key in graph.carried.items() if windows else ():
             if key not in graph.lasting:
                 empty = at.earned.new_zeros(*at.earned.shape[:2], graph.widths[slot])
@@ -112,7 +122,7 @@ class EpisodeCollector(Collector):
                 batch[keys.at_start(key)] = first.expand(-1, self._steps + 1, -1, -1)
         return batch, player.at
 
-    def _adopted(self, batch: dict[Any, Any], at: Position) -> TensorDictBase:
+    def _finish(self, batch: dict[Any, Any], at: Position) -> TensorDictBase:
         self.lasting.state = lasting_part(self.policy, at.state)
         if self.env.window:
             self.episodes.stop_at(at)
@@ -123,21 +133,21 @@ class EpisodeCollector(Collector):
             batch[keys.ENDED] = batch[keys.ENDED] & ~lost
         return as_tensordict(batch)
 
-    def _replayed(self, explore: bool) -> TensorDictBase:
+    def _collect_as_graph(self, explore: bool) -> TensorDictBase:
         env, at = self.env, self.episodes.position(self.lasting)
         fixed = [self.policy.graph, self.policy.held, self.max_steps, attributes(env.task)]
         with acting(explore):
             batch, at, env.world = self._captured((at, env.world), [*fixed, self.policy.fusion])
-        return self._adopted(batch, at)
+        return self._finish(batch, at)
 
     def _on_device(self, inputs: tuple[Position, dict[str, Tensor]]) -> Any:
         at, self.env.world = inputs
-        batch, at = self._played(at, asks=False)
+        batch, at = self._collect(at, may_sync=False)
         return to_state(as_tensordict(batch)), at, self.env.world
 
 
 class Running:
-    """The episodes that run on between windows. A checkpoint holds them."""
+    """The unfinished episodes that continue in the next window. A checkpoint holds them."""
 
     def __init__(self, env: TaskEnv) -> None:
         self._env = env
@@ -145,7 +155,7 @@ class Running:
         self._journal = Journal(env) if env.window and env.task.simulated else None
 
     def position(self, lasting: Lasting) -> Position:
-        """At first, and whenever the journal is full, all episodes count as ended."""
+        """Where to continue. All episodes restart at first, and whenever the journal is full."""
         at, journal = self._at, self._journal
         if at is not None and not (journal and journal.is_full(int(at.length.max()))):
             return at

@@ -20,13 +20,13 @@ from commrl.pipelines.speed.on_steps import OnSteps
 
 
 class EpisodeLoss(LossModule):
-    """A loss on collected batches [B, T + 1]. The sum of its `loss_*` outputs is minimised.
+    """The base of the learners' losses, on collected batches `[B, T + 1]`.
 
-    Those of the policy's own `Loss` parts are among them.
+    A subclass lists the policy's keys that it `needs`, and defines `terms`.
     """
 
-    needs: tuple[Key, ...]  # from the policy
-    lagged_needs: tuple[Key, ...] = ()  # and from `target_policy`, an older copy
+    needs: tuple[Key, ...]  # the keys that `terms` reads from the policy
+    lagged_needs: tuple[Key, ...] = ()  # and those from `target_policy`, an older copy
 
     def __init__(self, policy: Policy, train: Train) -> None:
         super().__init__()
@@ -39,11 +39,15 @@ class EpisodeLoss(LossModule):
             self.target_policy = copy.deepcopy(policy).requires_grad_(False)
 
     def set_progress(self, progress: float) -> None:
-        """If the learner keeps no older copy itself, a `Loss` gets that of each collection."""
+        """Refresh the lagged copy before each collection, unless the learner does so itself."""
         if self._wanted(lagged=True) and not self.lagged_needs:
             self.target_policy.load_state_dict(self.policy.state_dict())
 
     def forward(self, episodes: TensorDictBase) -> TensorDictBase:
+        """Return named scalars for `episodes`. The sum of those named `loss_*` is to be minimised.
+
+        They include `loss_aux`, the mean of any `AUX_LOSS`, and those of the policy's `Loss` parts.
+        """
         packing, cut = self.policy.packing(episodes), self.returns.cut_gradients
         outputs = self.policy.unroll_packed(packing, self._wanted(lagged=False), cut)
         if self._wanted(lagged=True):
@@ -63,11 +67,12 @@ class EpisodeLoss(LossModule):
 
     @torch.no_grad()
     def lagged(self, packing: Packing) -> Unrolled:
+        """The outputs of `target_policy`, with no gradient."""
         return self.target_policy.unroll_packed(packing, self._wanted(lagged=True))
 
     def _wanted(self, lagged: bool) -> list[Key]:
         read = [keys.path(key) for part in self.policy.graph.losses for key in part.reads]
-        own = [key[lagged:] for key in read if (key[0] == keys.LAGGED) == lagged]
+        own = [key[1:] if lagged else key for key in read if (key[0] == keys.LAGGED) == lagged]
         wanted = [*self.lagged_needs] if lagged else [*self.needs, keys.AUX_LOSS]
         return list(
             dict.fromkeys(wanted + [self.policy.head if k == keys.GREEDY else k for k in own])

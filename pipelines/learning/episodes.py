@@ -1,4 +1,4 @@
-"""Reshaping and storing batches of episodes, [B, T + 1]."""
+"""Reshaping and storing batches of episodes, `[B, T + 1]`."""
 
 from collections.abc import Iterator
 
@@ -34,7 +34,10 @@ def from_state(state: dict[Key, Tensor]) -> TensorDictBase | None:
 
 
 def minibatches(episodes: TensorDictBase, count: int) -> Iterator[TensorDictBase]:
-    """Deal the episodes, shuffled, into at most `count` batches."""
+    """Shuffle a batch `[B, T + 1]` and split it along `B` into at most `count` minibatches.
+
+    Episodes stay whole. On a CPU, each minibatch is trimmed to its longest episode.
+    """
     device = episodes[keys.VALID].device
     for rows in torch.randperm(len(episodes)).tensor_split(min(count, len(episodes))):
         batch = episodes[rows.to(device)]

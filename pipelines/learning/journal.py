@@ -7,11 +7,11 @@ from torch import Tensor
 
 from commrl.envs import TaskEnv
 
-EPISODES = 4  # about so many in a row are kept, and then all environments start afresh
+EPISODES = 4  # the journal holds about this many in a row; then all environments restart
 
 
 class Journal:
-    """Notes each step and reset since all of the env's episodes last began together."""
+    """Records each step and reset since all environments last began together, for resuming."""
 
     def __init__(self, env: TaskEnv) -> None:
         self._env = env
@@ -22,7 +22,7 @@ class Journal:
         env.on_call = self._note
 
     def is_full(self, longest: int) -> bool:
-        """`longest` is the most steps that a running episode has had, which may beat the usual."""
+        """Whether it is time to restart. `longest` is the length of the longest running episode."""
         steps = sum(action is not None for action, _ in self._calls)
         return steps >= EPISODES * max(self._env.task.steps_kept(), longest)
 
@@ -32,7 +32,7 @@ class Journal:
         self._calls.append((action, mask))
 
     def commit(self) -> None:
-        """A window is complete. What a later, broken one does is never saved."""
+        """Mark a window as complete. The calls of an interrupted one are never saved."""
         self._committed = {"calls": list(self._calls), "generator": self._generator}
 
     def state_dict(self) -> dict[str, Any]:

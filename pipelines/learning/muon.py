@@ -13,18 +13,18 @@ from torch.optim import Optimizer
 from commrl.core.products import has_bfloat16
 
 MOMENTUM = 0.9
-WIDE = 128  # from this many rows and columns, bfloat16 is the faster where it is native
+WIDE = 128  # from this many rows and columns, bfloat16 is faster if the hardware has it
 NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)  # the quintic that pushes singular values towards 1
 ITERATIONS = 5
 
 
 def is_matrix(weights: Tensor) -> bool:
-    """Or a stack of them. Biases and thin output layers are better left to Adam."""
+    """Whether Muon should train this matrix, or stack of them. Thin ones are left to Adam."""
     return weights.ndim in (2, 3) and min(weights.shape[-2:]) >= 8
 
 
 def orthogonalised(stack: Tensor) -> Tensor:
-    """[count, rows, columns], with each matrix's singular values brought near 1."""
+    """Bring the singular values of each matrix in `[count, rows, columns]` near 1."""
     if stack.shape[1] > stack.shape[2]:
         return orthogonalised(stack.mT).mT
     linear, cubic, quintic = NEWTON_SCHULZ
@@ -51,7 +51,7 @@ class Muon(Optimizer):
             if not state:
                 state["momentum_buffer"] = torch.zeros_like(weights)
             momentum = state["momentum_buffer"].lerp_(weights.grad, 1 - MOMENTUM)
-            ahead = weights.grad.lerp(momentum, MOMENTUM)  # Nesterov's
-            update = orthogonalised(ahead.reshape(-1, *shape)).reshape(weights.shape)
+            nesterov = weights.grad.lerp(momentum, MOMENTUM)
+            update = orthogonalised(nesterov.reshape(-1, *shape)).reshape(weights.shape)
             weights.mul_(1 - group["lr"] * group["weight_decay"])
             weights.sub_(update.to(weights.dtype).mul_(0.2 * max(shape) ** 0.5 * group["lr"]))

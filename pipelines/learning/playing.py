@@ -19,7 +19,7 @@ from commrl.pipelines.policy.policy import Policy, State
 
 OUTCOMES = (keys.REWARD, keys.AGENT_TERMINATED, keys.TERMINATED)
 CHECK_EVERY = 8  # steps between asking a GPU whether any episode still runs
-REPLAYS = 5  # of a collection that the simulator lost whole
+ATTEMPTS = 5  # a collection is tried this often if the simulator loses all of its episodes
 
 # Called before each step and after the last, with the action that led there.
 Watcher = Callable[[TaskEnv, Tensor | None], None]
@@ -88,20 +88,21 @@ class Player:
         self._action: Tensor | None = None
         self.over = False  # no episode runs any more
 
-    def rows(self, steps: int, tallied: bool, asks: bool = True) -> Batch:
-        """[B, T + 1]: as many `steps` or, if it `asks`, until all are over.
+    def rows(self, steps: int, windowed: bool, may_sync: bool = True) -> Batch:
+        """Play `steps` steps, and return them as `[B, T + 1]`.
 
-        The last row is not `valid`, and the next call starts with it again. A `tallied` batch says
-        where episodes end, and what they had earned.
+        The last row is not `valid`, and the next call starts with it again. A `windowed` batch
+        also says where episodes end, and what they had earned. With `may_sync`, Python may wait to
+        read the device's tensors, and so stops early once all episodes are over.
         """
-        with quickly(asks):
-            rows, acts = self._played(steps, tallied, asks)
+        with inference_mode(may_sync):
+            rows, acts = self._play(steps, windowed, may_sync)
         batch = _stacked(rows) | self._policy.record(_stacked(acts))
-        if not tallied:
+        if not windowed:
             batch |= {k: x[:, None].expand(-1, len(rows), 1) for k, x in self._figures().items()}
         return batch
 
-    def _played(self, steps: int, tallied: bool, asks: bool) -> tuple[list[Row], list[Row]]:
+    def _play(self, steps: int, windowed: bool, may_sync: bool) -> tuple[list[Row], list[Row]]:
         rows: list[Row] = []
         acts: list[Row] = []
         while True:
@@ -109,17 +110,17 @@ class Player:
             running, now = self.at.running, self._now
             acts.append(chosen)
             rows.append({key: now.get(key) for key in self._seen} | {keys.VALID: running})
-            if tallied:
+            if windowed:
                 ended = self._ended & (len(rows) > 1)
                 rows[-1] |= {keys.ENDED: ended, keys.EARNED: self.at.earned}
                 rows[-1] |= {keys.LENGTH: self.at.length} | self._figures()
             often = self._restarts or on_host(running.device)
-            asking = asks and (often or len(rows) % CHECK_EVERY == 0)
-            count = int(running.sum()) if asking else None
+            syncs = may_sync and (often or len(rows) % CHECK_EVERY == 0)
+            count = int(running.sum()) if syncs else None
             self.over = count == 0 and not self._restarts
             if self.over or len(rows) - 1 == steps:
                 break
-            self._step(chosen[keys.ACTION], state, count, tallied)
+            self._step(chosen[keys.ACTION], state, count, windowed)
             rows[-1] |= {keys.after(key): self._now.get(key) for key in OUTCOMES}
         rows[-1] |= {
             keys.after(key): torch.zeros_like(rows[0][keys.after(key)]) for key in OUTCOMES
@@ -132,10 +133,12 @@ class Player:
             self._watch(self._env, self._action)
         return self._policy.act(self._now, self.at.state, self._needed)
 
-    def _step(self, action: Tensor, state: State, count: int | None, tallied: bool) -> None:
+    def _step(self, action: Tensor, state: State, count: int | None, windowed: bool) -> None:
         """`count` is how many episodes are running, if that is known."""
         env, (before, running, length, earned) = self._env, self.at
-        for key in self._policy.graph.lasting:  # idle rows must leave no trace
+        for (
+            key
+        ) in self._policy.graph.lasting:  # a finished episode must not change what outlives it
             state[key] = state[key].where(running.unsqueeze(-1), before.get(key, 0))
         mask = None if count == len(running) else running.squeeze(-1)
         if isinstance(env, TaskEnv):
@@ -148,10 +151,10 @@ class Player:
                 self._now.set("_step", mask)
             now = env.step(self._now.set(keys.ACTION, action))["next"]
         going = ~now[keys.DONE]
-        if tallied or self._max_steps:
+        if windowed or self._max_steps:
             length = (length + 1) * running
             going = going & (length != self._max_steps) if self._max_steps else going
-        if tallied:
+        if windowed:
             earned = (earned + now[keys.REWARD]) * running.unsqueeze(-1)
             self._ended = running & ~going
         if self._restarts:
@@ -184,15 +187,15 @@ def acting(explore: bool) -> Iterator[None]:
         yield
 
 
-def quickly(wanted: bool = True) -> AbstractContextManager[Any]:
-    """Inference mode. It would hide from a recording what each operation is made of."""
+def inference_mode(wanted: bool = True) -> AbstractContextManager[Any]:
+    """Inference mode if `wanted`. It is off for a recording, which must see each operation."""
     return torch.inference_mode() if wanted else nullcontext()
 
 
 def started(env: Any, policy: Policy, lasting: Lasting, **options: Any) -> Player:
     """A player of new episodes."""
     state = {key: rows[: env.batch_size[0]].to(env.device) for key, rows in lasting.state.items()}
-    with quickly():
+    with inference_mode():
         now = env.restart() if isinstance(env, TaskEnv) else env.reset()
     policy.refresh(now)
     return Player(env, policy, Position.first(env, state), now, **options)
@@ -211,17 +214,17 @@ def play(
     watch: Watcher | None = None,
     training: bool = False,
 ) -> TensorDictBase:
-    """One whole episode in each environment: [B, T + 1], where T is the longest.
+    """One whole episode in each environment: `[B, T + 1]`, where T is the longest.
 
     Episodes that the simulator lost are left out.
     """
     lost, lasting = 0, lasting or Lasting()
-    for _ in range(REPLAYS):
+    for _ in range(ATTEMPTS):
         with acting(explore):
             player = started(
                 env, policy, lasting, max_steps=max_steps, training=training, watch=watch
             )
-            batch = player.rows(min(env.horizon, max_steps or env.horizon), tallied=False)
+            batch = player.rows(min(env.horizon, max_steps or env.horizon), windowed=False)
         lasting.state, episodes = lasting_part(policy, player.at.state), as_tensordict(batch)
         if not env.task.drops:
             return episodes if training or on_host(env.device) else trimmed(episodes)
@@ -237,12 +240,12 @@ def play(
 def play_in_windows(
     env: TaskEnv, policy: Policy, explore: bool, lasting: Lasting, window: int
 ) -> Iterator[TensorDictBase]:
-    """The episodes of `play`, a window at a time, so that their length takes no memory."""
+    """The episodes of `play`, a window at a time, so that long ones need no more memory."""
     with acting(explore):
         player = started(env, policy, lasting)
     while not player.over:
         with acting(explore):
-            batch = player.rows(window, tallied=True)
+            batch = player.rows(window, windowed=True)
             player.over = player.over or not player.at.running.any()
         yield as_tensordict(batch)
     lasting.state = lasting_part(policy, player.at.state)

@@ -29,7 +29,18 @@ from commrl.pipelines.policy.teams import for_each_team, team_copies
 
 
 class EpisodeQLoss(EpisodeLoss):
-    """The squared TD(λ) error of each team's value. `mixer` is one of TorchRL's mixers."""
+    """The loss of QMIX and VDN: the squared TD(λ) error of each team's mixed value.
+
+    Called on a batch `[B, T + 1]`, it returns `loss_td`, `team_value` and the policy's own losses.
+    Padding counts for nothing, and dead agents have the value 0. Targets come from frozen copies
+    of the policy and the mixer, and carry no gradient. Call `step_target` after each update.
+
+    Args:
+        policy: It must write `ACTION_VALUE`.
+        mixer: One of TorchRL's mixers, such as `ScaledQMixer` or `VDNMixer`.
+        train: `config.train`, for the discount, λ and the rewards' scale.
+        q: `config.q`, for double Q-learning and how often the targets are updated.
+    """
 
     needs = lagged_needs = (keys.ACTION_VALUE,)
     updates: Tensor
@@ -48,6 +59,7 @@ class EpisodeQLoss(EpisodeLoss):
             self.target_mixer.load_state_dict(self.mixer.state_dict())
 
     def terms(self, episodes: TensorDictBase, outputs: Unrolled) -> dict[str, Tensor]:
+        """The TD loss, and the mean value of the actions taken."""
         action_value, packing = outputs.packed[keys.ACTION_VALUE], outputs.packing
         taken = choices.taken(action_value, packing[keys.ACTION])
         value = self._mix(self.mixer, taken, packing)[:, :-1]
@@ -62,7 +74,10 @@ class EpisodeQLoss(EpisodeLoss):
     def targets(
         self, packing: Packing, action_value: Tensor, lagged: Unrolled | None = None
     ) -> Tensor:
-        """[B, T, teams]. The heads give illegal actions the lowest value, so none is picked."""
+        """The λ-returns, `[B, T, teams]`, from the packed `action_value`, `[steps, N, A]`.
+
+        No mask is needed to pick the best action: the head gives illegal ones the lowest value.
+        """
         older = (lagged or self.lagged(packing)).packed[keys.ACTION_VALUE]
         parts = choices.parts_of(packing[keys.ACTION], older)
         best = choices.best(action_value if self.q.double else older, parts)
@@ -76,7 +91,7 @@ class EpisodeQLoss(EpisodeLoss):
         )
 
     def counted(self, episodes: TensorDictBase) -> Tensor:
-        """Where an error counts."""
+        """`[B, T + 1, 1]`, True where an error counts: on real steps."""
         return episodes[keys.VALID]
 
     def steps(self, episodes: TensorDictBase) -> tuple[Tensor, Tensor, Tensor]:
@@ -96,12 +111,16 @@ class EpisodeQLoss(EpisodeLoss):
 
 
 class IndependentQLoss(EpisodeQLoss):
-    """The same error for each living agent's own value, on its own reward."""
+    """Independent Q-learning: the squared TD(λ) error of each living agent's own value.
+
+    It is `EpisodeQLoss` with no mixer, and with each agent's own reward in place of the team's.
+    """
 
     def __init__(self, policy: Policy, train: Train, q: Q) -> None:
         super().__init__(policy, nn.Identity(), train, q)
 
     def counted(self, episodes: TensorDictBase) -> Tensor:
+        """`[B, T + 1, N]`, True where a living agent took a real step."""
         return acting_mask(episodes).squeeze(-1)
 
     def steps(self, episodes: TensorDictBase) -> tuple[Tensor, Tensor, Tensor]:

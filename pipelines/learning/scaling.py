@@ -8,7 +8,7 @@ from tensordict import TensorDictBase
 from commrl.core import keys
 from commrl.pipelines.learning.returns import lambda_returns
 
-LARGEST = 10.0  # no scaled return has been larger, however rare rewards are
+LARGEST = 10.0  # the divisor keeps every return so far within this, however rare rewards are
 
 
 class RewardScaler:

@@ -23,24 +23,29 @@ from commrl.pipelines.speed.watching import attributes
 
 
 class Updater:
-    """The optimisers of a loss module.
+    """Takes gradient steps on a loss module, and owns its optimisers.
 
-    A part with `optimizer_options` has its own, clipped apart, so neither objective scales the
-    other's step. Each team's gradient is clipped apart too.
+    A part with `optimizer_options` has its own AdamW, and its gradient is clipped separately, so
+    that neither objective scales the other's step. So is each team's gradient.
+
+    Args:
+        loss: A module that maps a batch to named scalars, such as `MAPPOLoss`. All of its
+            trainable parameters are optimised, the policy's among them.
+        settings: `config.optim`, for the optimiser, its learning rate and the clipping.
     """
 
     def __init__(self, loss: nn.Module, settings: Optim) -> None:
         self.settings, self._loss = settings, loss
-        self.warmth = 1.0  # the share of its rate that the next `set_progress` gives it
+        self.lr_scale = 1.0  # for a warm-up; the next `set_progress` applies it
         parts = (module for module in loss.modules() if isinstance(module, Part))
-        self._unproven = [part for part in parts if _trainable(part) and not is_ours(part)]
-        apart = [
+        self._unchecked = [part for part in parts if _trainable(part) and not is_ours(part)]
+        separate = [
             (trainable, options)
             for module in loss.modules()
             if (options := getattr(module, "optimizer_options", None))
             and (trainable := _trainable(module))
         ]
-        taken = {parameter for parameters, _ in apart for parameter in parameters}
+        taken = {parameter for parameters, _ in separate for parameter in parameters}
         rest = [parameter for parameter in _trainable(loss) if parameter not in taken]
         # Each list of parameters is clipped as one.
         team = {
@@ -51,38 +56,38 @@ class Updater:
             for parameter in copy.parameters()
         }
         teams = [[p for p in rest if team.get(p, 0) == n] for n in sorted({0, *team.values()})]
-        self._groups = [*teams, *(parameters for parameters, _ in apart)]
+        self._groups = [*teams, *(parameters for parameters, _ in separate)]
         self._learned = rest
         self._scheduled = _optimizers(rest, _biases(loss), settings)
         self.optimizers: list[Optimizer] = [
             *self._scheduled,
-            *(AdamW(parameters, fused=True, **options) for parameters, options in apart),
+            *(AdamW(parameters, fused=True, **options) for parameters, options in separate),
         ]
         self._steadiness, self._captured = Steadiness(), Captured("Updating", self._on_device)
         self._keep_on_device()
 
     def _keep_on_device(self) -> None:
-        """A CUDA graph sees a rate or a count of steps change only if that is a tensor there."""
+        """Keep rates and step counts as tensors on a GPU, so that a CUDA graph sees them change."""
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
                 device = group["params"][0].device
-                away, rate = not on_host(device), float(group["lr"])
-                group["lr"] = torch.tensor(rate, device=device) if away else rate
+                on_device, rate = not on_host(device), float(group["lr"])
+                group["lr"] = torch.tensor(rate, device=device) if on_device else rate
                 if "capturable" in group:
-                    group["capturable"] = away
+                    group["capturable"] = on_device
                 for state in filter(None, map(optimizer.state.get, group["params"])):
                     if "step" in state:
                         state["step"] = state["step"].to(device)
 
     def set_progress(self, progress: float) -> None:
-        """Lower the learner's rate over the second half of the schedule."""
+        """Lower the learning rate linearly as `progress` goes from 0.5 to 1."""
         fallen = max(0.0, 2 * progress - 1) * (1 - self.settings.final_lr_share)
         for group in (optimizer.param_groups[0] for optimizer in self._scheduled):
-            rate = self.settings.lr * (1 - fallen) * self.warmth
+            rate = self.settings.lr * (1 - fallen) * self.lr_scale
             group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate
 
     def update(self, batch: TensorDictBase) -> dict[str, float]:
-        """`step(loss(batch))`. On a GPU, all of that is one CUDA graph."""
+        """Take a step on a batch `[B, T + 1]`: `step(loss(batch))`, as a CUDA graph on a GPU."""
         policy: Any = getattr(self._loss, "policy", None)
         if policy is not None and policy.captures and self._captured.active:
             policy.refresh(batch, FIRST_ROW)
@@ -93,9 +98,10 @@ class Updater:
         return self.step(self._loss(batch))
 
     def step(self, losses: TensorDictBase) -> dict[str, float]:
-        """Minimise the sum of the `loss_*` entries; return all entries and the gradient's norm.
+        """Take a step on the sum of the `loss_*` entries. Return all entries and `grad_norm`.
 
-        If any is not finite, raise before a weight changes.
+        Raises:
+            DivergedError: If any is not finite. No weight has then changed.
         """
         figures = _finite(self._gradients(losses))
         self._descend()
@@ -109,8 +115,8 @@ class Updater:
     def _gradients(self, losses: TensorDictBase) -> dict[str, Tensor]:
         terms = dict(losses.items())
         torch.stack([v for name, v in terms.items() if name.startswith("loss")]).sum().backward()
-        while self._unproven:
-            part = self._unproven.pop()
+        while self._unchecked:
+            part = self._unchecked.pop()
             if not any(
                 weight.grad is not None and weight.grad.any() for weight in part.parameters()
             ):
@@ -140,9 +146,9 @@ class Updater:
         self._keep_on_device()
 
     def _from_format_1(self, stored: list[Any]) -> list[Any]:
-        """torch's Muon had the 2-D weights then, and Adam the rest. Their momenta are alike."""
+        """Regroup format 1's state, in which torch's Muon had 2-D weights and Adam the rest."""
         flat = [p for p in self._learned if p.ndim == 2 and is_matrix(p)]
-        held = [[p for p in self._learned if p not in set(flat)], *[flat] * bool(flat)]
+        held = [[p for p in self._learned if p not in set(flat)], *([flat] if flat else [])]
         states = {
             weights[index]: state
             for weights, saved in zip(held, stored, strict=False)
@@ -183,7 +189,7 @@ def _optimizers(
 
 
 def _biases(loss: nn.Module) -> set[nn.Parameter]:
-    """Separate agents' biases are the rows of one tensor, which looks like a matrix."""
+    """The vectors to keep from Muon. With one row for each agent, they look like matrices."""
     return {p for name, p in loss.named_parameters() if name.endswith(("bias", "log_scale"))}
 
 

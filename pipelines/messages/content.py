@@ -22,7 +22,7 @@ def speaker_consistency(said: Transcript, judged: Tensor) -> dict[str, float]:
     """Bits that a message, or silence, shares with its sender's action, less a shuffled control."""
     found, control, count = 0.0, 0.0, 0
     for agent in judged.nonzero()[:, 0].tolist() if said["sent"].any() else ():
-        if len(rows := _some(said["acted"][:, :, agent])) < 2:
+        if len(rows := _sample_indices(said["acted"][:, :, agent])) < 2:
             continue
         message, sent, action = (
             said[name][:, :, agent][tuple(rows.T)] for name in ("message", "sent", "action")
@@ -64,13 +64,13 @@ def probes(said: Transcript) -> dict[str, dict[str, Any]]:
         return {}
     message = torch.cat([said["message"], said["sent"].unsqueeze(-1)], -1)
     now = message.flatten(2) if message[0, 0].numel() <= MAX_JOINED else message.mean(2)
-    steps = _some(said["acted"].any(-1))
+    steps = _sample_indices(said["acted"].any(-1))
     at = tuple(steps.T)
     team = _features(torch.cat([now[at], now.cumsum(1)[at]], 1))
     facts = [name for name in said if name.startswith(FACTS)][:MAX_FACTS]
     found = {name.removeprefix(f"{FACTS}/"): _probe(team, said[name][at], steps) for name in facts}
     found["state"] = _probe(team, said["state"][at][:, :MAX_TARGETS], steps)
-    spoken = _some(said["sent"])
+    spoken = _sample_indices(said["sent"])
     action = said["action"][tuple(spoken.T)]
     action = action if action.is_floating_point() else _symbols(action).float()
     found["next action"] = _probe(_features(said["message"][tuple(spoken.T)]), action, spoken)
@@ -117,20 +117,20 @@ def _probe(features: Tensor, target: Tensor, places: Tensor) -> dict[str, Any]:
     else:
         wanted = target.reshape(len(target), -1).double()
         wanted = (wanted - wanted.mean(0))[:, (spread := wanted.std(0)) > 0] / spread[spread > 0]
-    if wanted.shape[1] < 1 + categorical:  # it never varies
+    if wanted.shape[1] < (2 if categorical else 1):  # it never varies
         return {}
     features = features - features[fitted].mean(0)
-    strengths, directions = torch.linalg.eigh(features[fitted].T @ features[fitted])
+    eigenvalues, directions = torch.linalg.eigh(features[fitted].T @ features[fitted])
     features = features @ directions
 
-    def scores(taught: Tensor) -> Tensor:
+    def scores(targets: Tensor) -> Tensor:
         """For each scored row: whether it is right, or one less its squared error."""
-        mean = taught[fitted].mean(0)
-        moments, rows = features[fitted].T @ (taught[fitted] - mean), int(fitted.sum())
-        fits = [moments / (strengths + ridge * rows)[:, None] for ridge in RIDGES]
+        mean = targets[fitted].mean(0)
+        moments, rows = features[fitted].T @ (targets[fitted] - mean), int(fitted.sum())
+        fits = [moments / (eigenvalues + ridge * rows)[:, None] for ridge in RIDGES]
         best = min(
             fits,
-            key=lambda x: float((features[checked] @ x + mean - taught[checked]).square().sum()),
+            key=lambda x: float((features[checked] @ x + mean - targets[checked]).square().sum()),
         )
         guess, truth = features[scored] @ best + mean, wanted[scored]
         return (
@@ -164,15 +164,14 @@ def picture(
     name = max(facts, key=lambda name: facts[name]["score"] - facts[name]["control"], default=None)
     senders = torch.arange(said["sent"].shape[2]).float().expand_as(said["sent"])
     labels = said[f"{FACTS}/{name}"].unsqueeze(-1).expand_as(senders) if name else senders
-    if len(rows := _some(said["sent"] & labels.isfinite(), PICTURED)) < 2:
+    if len(rows := _sample_indices(said["sent"] & labels.isfinite(), PICTURED)) < 2:
         return None
-    message = torch.nn.functional.pad(
-        said["message"][tuple(rows.T)], [0, 1]
-    )  # it may have one value
+    # A column of zeros gives even a message of one value two components.
+    message = torch.nn.functional.pad(said["message"][tuple(rows.T)], [0, 1])
     return _components(message - message.mean(0), 2), labels[tuple(rows.T)], name or "sender"
 
 
-def _some(chosen: Tensor, most: int = MAX_ROWS) -> Tensor:
+def _sample_indices(chosen: Tensor, most: int = MAX_ROWS) -> Tensor:
     """The indices of at most so many of the True entries."""
     rows = chosen.nonzero()
     return rows[torch.randperm(len(rows))[:most]]

@@ -12,7 +12,7 @@ from commrl.pipelines.messages.tapping import Tapped
 from commrl.pipelines.policy.policy import State
 from commrl.pipelines.run import seeding
 
-SUBSTITUTES = 16  # of what is heard, in each state
+SUBSTITUTES = 16  # other episodes' messages tried in each state
 MOST_TIMES = 24  # steps of a batch that are tried; a longer episode's are sampled
 ENOUGH_STATES = 2048  # after which no further batch is tried
 
@@ -36,11 +36,11 @@ class Influence:
     def __call__(self, now: Any, state: State) -> None:
         tapped = self._tapped
         running = tapped.running.nonzero()[:, 0]
-        luck, seed = (
+        draw, seed = (
             torch.rand((), generator=self._generator),
             torch.randint(2**31, (), generator=self._generator),
         )
-        if not (self._tries and tapped.heard and len(running) > 1 and luck < self._chance):
+        if not (self._tries and tapped.heard and len(running) > 1 and draw < self._chance):
             return
         self._states += len(running)
         with seeding.borrowed_generators():
@@ -56,7 +56,7 @@ class Influence:
     def _information(
         self, now: Any, state: State, said: dict[Key, Tensor], donors: Tensor | None
     ) -> Tensor:
-        """[B, N]: the mutual information between a substitute and the action that follows it."""
+        """`[B, N]`: the mutual information between a substitute and the action that follows it."""
         tapped, reruns = self._tapped, []
         try:
             for index in range(SUBSTITUTES):
@@ -69,7 +69,7 @@ class Influence:
         return jackknifed_information(self._likelihoods(stacked))
 
     def _likelihoods(self, given: dict[Key, Tensor]) -> Tensor:
-        """[B, N, K, K]: the log-chance, under substitute j, of an action drawn under i."""
+        """`[B, N, K, K]`: the log-probability, under substitute j, of an action drawn under i."""
         if keys.LOGITS in given:
             scores = choices.split(given[keys.LOGITS], self._parts or 1).log_softmax(-1)
             drawn = (scores - torch.empty_like(scores).exponential_().log()).argmax(
@@ -96,7 +96,7 @@ class Influence:
 
 
 def jackknifed_information(likelihoods: Tensor) -> Tensor:
-    """In bits, from `likelihoods` [..., K, K]. For a small K, the plain estimate is low."""
+    """Mutual information in bits from `[..., K, K]`, jackknifed as a small K biases it low."""
     count = likelihoods.shape[-1]
     own = likelihoods.diagonal(0, -2, -1).unsqueeze(-1)
     ratio = (likelihoods - own).double().clamp(max=20).exp()

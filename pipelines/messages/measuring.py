@@ -42,7 +42,7 @@ def measure(
     team: int = 0,
     partner: Policy | None = None,
 ) -> Findings:
-    """Returns are those of the honest agents of `team`, and only what they hear is changed."""
+    """Take every measure. Only the honest agents of `team` are scored or hear any change."""
     if team not in env.teams:
         raise InputError(f"the teams are 0 to {max(env.teams)}, so there is no team {team}")
     judged = torch.tensor(env.teams, device=env.device) == team
@@ -50,7 +50,7 @@ def measure(
         judged[config.liars.slots] = False
     trials = _Trials(Tapped(policy, judged), config, env, seed)
     if partner is not None:
-        trials.host(partner)
+        trials.mix_with(partner)
     with seeding.borrowed_generators():
         seeding.seed_globally(seed)
         intact, said, dump, figures = trials.intact(episodes)
@@ -74,10 +74,10 @@ class _Trials:
         self._tapped, self._config, self._env, self._seed = tapped, config, env, seed
         self._records = rehearsed(tapped.policy, config, env, seed, seeding.REHEARSAL)
 
-    def host(self, partner: Policy) -> None:
+    def mix_with(self, partner: Policy) -> None:
         if self._tapped.judged.sum() < 2:
             raise InputError("cross-play needs a team of two or more")
-        self._tapped.host(partner)
+        self._tapped.mix_with(partner)
 
     def _batches(
         self, episodes: int, watch: Callable[..., None] | None = None
@@ -152,14 +152,14 @@ class _Trials:
         def watch(env: TaskEnv, action: Tensor | None) -> None:
             if action is None:
                 judged = tapped.judged.cpu()
-                lots = torch.rand(env.batch_size[0], len(judged), generator=generator) + ~judged
-                odd = torch.rand(len(lots), 1, generator=generator) < 0.5
-                tapped.guests = (lots.argsort(1).argsort(1) < (judged.sum() + odd) // 2).to(
+                draws = torch.rand(env.batch_size[0], len(judged), generator=generator) + ~judged
+                odd = torch.rand(len(draws), 1, generator=generator) < 0.5
+                tapped.from_partner = (draws.argsort(1).argsort(1) < (judged.sum() + odd) // 2).to(
                     env.device
                 )
 
         returns = torch.cat(list(map(self._returns, self._batches(episodes, watch))))
-        tapped.guests = None
+        tapped.from_partner = None
         return returns
 
     def against(self, name: str, returns: Tensor, intact: Tensor) -> dict[str, Any]:

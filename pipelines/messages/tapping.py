@@ -27,15 +27,15 @@ Change = Callable[[Key, Tensor], Tensor]
 
 
 class Tapped:
-    """Stands in for `policy` in evaluation, and rewires it for good. Only `judged` [N] are touched.
+    """Stands in for `policy` in evaluation, and changes what the `judged` agents, `[N]`, hear.
 
-    An agent always hears its own message as it was.
+    It rewires `policy` permanently. An agent always hears its own message as it was.
     """
 
     def __init__(self, policy: Policy, judged: Tensor) -> None:
         self.policy, self.judged = policy, judged
         self.change: Change | None = None
-        self.guests: Tensor | None = None  # [B, N], True for the partner's agents
+        self.from_partner: Tensor | None = None  # [B, N], True for the partner's agents
         self.before_step: Callable[[Any, State], None] | None = None
         self.running = torch.ones(0, dtype=torch.bool)
         self._facts: list[dict[str, Tensor]] = []
@@ -56,8 +56,8 @@ class Tapped:
     def __getattr__(self, name: str) -> Any:
         return getattr(self.policy, name)
 
-    def host(self, partner: Policy) -> None:
-        """Let `guests` use the weights of `partner`. The link and its code stay this run's."""
+    def mix_with(self, partner: Policy) -> None:
+        """Give the agents in `from_partner` the weights of `partner`. The link stays this run's."""
         if _wiring(partner) != _wiring(self.policy):
             raise InputError("cross-play needs two runs with the same parts, sizes and channel")
         pairs = zip(self.policy.acting, partner.acting, strict=True)
@@ -67,11 +67,11 @@ class Tapped:
         def function(*inputs: Any) -> Any:
             inputs = tuple(map(self._as_heard, node.reads, inputs))
             results = self._own[node](*inputs)
-            if self.guests is None or node not in self._partners:
+            if self.from_partner is None or node not in self._partners:
                 return results
             theirs = self._partners[node].function(*inputs)
             return tuple(
-                merged(self.guests, pair)
+                merged(self.from_partner, pair)
                 for pair in zip(as_tuple(results), as_tuple(theirs), strict=True)
             )
 
@@ -98,7 +98,7 @@ class Tapped:
         return self.policy.act(now, state)
 
     def record(self, acted: dict[Key, Any]) -> dict[Key, Tensor]:
-        """With the task's facts at each step, [B, T, 1], if this has been `watch`ing."""
+        """With the task's facts at each step, `[B, T, 1]`, if `watch` has been called."""
         steps, self._facts = self._facts, []
         unknown = torch.full(self.running.shape, torch.nan, device=self.running.device)
         facts: dict[Key, Tensor] = {
@@ -110,7 +110,7 @@ class Tapped:
         return self.policy.record(acted) | facts
 
     def muting(self, senders: Tensor) -> Change:
-        """Nothing arrives from `senders` [N]."""
+        """Nothing arrives from `senders`, `[N]`."""
 
         def change(slot: Key, value: Tensor) -> Tensor:
             return value.masked_fill(senders.view(-1, *[1] * (value.ndim - 3)), 0)

@@ -39,7 +39,7 @@ def slots_to_keep(policy: Policy) -> list[Key]:
 
 
 def attention(policy: Policy, episodes: TensorDictBase) -> Tensor:
-    """[B, T, N, N]: a receiver's share of weight on each sender and itself, in the last round."""
+    """`[B, T, N, N]`: a receiver's share of weight on each sender and itself, in the last round."""
     acted = acting_mask(episodes)
     weight = episodes.get(keys.DELIVERED, torch.zeros_like(acted)) * (acted & acted.mT)
     weight = weight * episodes.get(WEIGHTS, 1.0) * episodes.get(keys.TRUST, 1.0)
@@ -82,7 +82,7 @@ def observations(episodes: TensorDictBase, size: int) -> Tensor:
 
 
 def joined(batches: Sequence[Transcript]) -> Transcript:
-    """End to end. Shorter batches are padded with zeros, and facts with NaN."""
+    """Concatenate them. Shorter batches are padded with zeros, and facts with NaN."""
     steps = max(batch["acted"].shape[1] for batch in batches)
 
     def padded(batch: Transcript, name: str) -> Tensor:

@@ -17,7 +17,7 @@ _SAMPLERS = {
 
 
 class Draws(TorchDispatchMode):
-    """Notes each draw, after replacing it by the next of `stored` [steps, K] while that lasts."""
+    """Record each random draw. While `stored`, `[steps, K]`, lasts, its values replace them."""
 
     def __init__(self, stored: Tensor | None = None) -> None:
         super().__init__()
@@ -31,7 +31,7 @@ class Draws(TorchDispatchMode):
                 kept = torch.empty_like(args[0]).bernoulli_(1 - args[1])
             return args[0] * kept / max(1 - args[1], 1e-12), kept.bool()
         if name not in _SAMPLERS and torch.Tag.nondeterministic_seeded in func.tags:
-            with self:  # in inference mode, dropout arrives whole
+            with self:  # in inference mode, dropout is not yet split into a draw and a product
                 if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
                     return result
         result = func(*args, **kwargs)
@@ -48,7 +48,7 @@ class Draws(TorchDispatchMode):
 
 
 def recorded(function: Callable[..., Any], alive: Tensor, *inputs: Any) -> tuple[Any, ...]:
-    """Its outputs, and then its draws, [*B, K]."""
+    """Call `function`, and return its outputs followed by its random draws, `[*B, K]`."""
     with Draws() as draws:
         outputs = as_tuple(function(*inputs))
     batch = alive.shape[:-2]
@@ -57,6 +57,7 @@ def recorded(function: Callable[..., Any], alive: Tensor, *inputs: Any) -> tuple
 
 
 def repeated(function: Callable[..., Any], stored: Tensor, *inputs: Any) -> Any:
+    """Call `function` with the draws that `recorded` returned."""
     with Draws(stored.flatten(0, -2)):
         return function(*inputs)
 

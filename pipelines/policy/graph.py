@@ -47,7 +47,7 @@ class Node:
     reads: tuple[Key, ...]
     writes: tuple[Key, ...]
     replayed: bool
-    again: "Node | None" = None  # its form in learning, if that is given the draws of acting
+    in_learning: "Node | None" = None  # the same call, but fed the draws stored in acting
 
 
 def run(nodes: Iterable[Node], values: dict[Key, Any]) -> None:
@@ -115,7 +115,7 @@ class Graph:
         learned_from = {slot for node in self.nodes if not node.replayed for slot in node.reads}
         private = {slot(key, n) for key in widths for n in range(writes[key] + 1)} - learned_from
         self.stored = [slot for slot in drawn if slot not in private]
-        self.critics_memory = self._blind_baseline()
+        self.critics_memory = self._baseline_without_draws()
         for index, node in enumerate(self.nodes):
             if node.module in drawing:
                 self.nodes[index] = self._storing_draws(node)
@@ -129,47 +129,48 @@ class Graph:
             function=functools.partial(draws.recorded, node.function),
             reads=(self.alive, *node.reads),
             writes=(*node.writes, slot),
-            again=replace(node, function=repeated, reads=(slot, *node.reads)),
+            in_learning=replace(node, function=repeated, reads=(slot, *node.reads)),
         )
 
-    def _blind_baseline(self) -> Key:
-        """Keep this step's trained draws from the baseline, which would cancel their gradient.
+    def _baseline_without_draws(self) -> Key:
+        """Hide this step's samples from the baseline, or it would cancel their policy gradient.
 
-        Whatever leads from such a draw to `value` runs again, as if nothing had been heard.
-        Returns the slot of the memory without them, for a central critic.
+        Whatever leads from a sample, such as a gate's, to `value` runs again as if nothing had
+        been heard. Returns the slot of the memory computed that way, for a central critic.
         """
         writer = {slot: node for node in self.nodes for slot in node.writes}
         scored = [n for n in self.nodes if keys.LOG_PROB in n.module.out_keys and not n.replayed]
-        told = {s for node in scored for s in node.reads if s in writer and writer[s].replayed}
+        affected = {s for node in scored for s in node.reads if s in writer and writer[s].replayed}
         for node in self.nodes:
-            told.update(() if told.isdisjoint(node.reads) else node.writes)
-        again: dict[Key, Node] = {}
+            affected.update(() if affected.isdisjoint(node.reads) else node.writes)
+        copies: dict[Key, Node] = {}
 
-        def blind(slot: Key) -> Key:
-            if slot in told and slot not in again:
+        def recomputed(slot: Key) -> Key:
+            if slot in affected and slot not in copies:
                 node = writer[slot]
                 reads: tuple[Key, ...]
                 if node.replayed or any(keys.path(read)[0] == "channel" for read in node.reads):
                     silence = _Silence(slot)
                     node, reads = Node(silence, silence.compute, (), (slot,), False), (slot,)
                 else:
-                    reads = tuple(map(blind, node.reads))
+                    reads = tuple(map(recomputed, node.reads))
                 copy = replace(node, reads=reads, writes=tuple(map(_unheard, node.writes)))
-                again.update(dict.fromkeys(node.writes, copy))
-            return _unheard(slot) if slot in told else slot
+                copies.update(dict.fromkeys(node.writes, copy))
+            return _unheard(slot) if slot in affected else slot
 
-        value, memory = blind(keys.VALUE), blind(keys.HIDDEN)
+        value, memory = recomputed(keys.VALUE), recomputed(keys.HIDDEN)
         heard = (keys.AGENTS, "value.heard")
         swapped: dict[Key, Key] = {keys.VALUE: heard, value: keys.VALUE}
-        self.nodes += dict.fromkeys(again.values())
+        self.nodes += dict.fromkeys(copies.values())
         if value != keys.VALUE:
             self.nodes = [_renamed(node, swapped) for node in self.nodes]
-        self.written += [memory] * (memory != keys.HIDDEN)
+        if memory != keys.HIDDEN:
+            self.written.append(memory)
         return memory
 
     def sources(self, wanted: Iterable[Key], *, replay: bool, across_steps: bool) -> list[Node]:
         """The nodes that `wanted` depends on, in order. With `replay`, stored slots are given."""
-        nodes = [n.again or n for n in self.nodes if not n.replayed] if replay else self.nodes
+        nodes = [n.in_learning or n for n in self.nodes if not n.replayed] if replay else self.nodes
         writer = {slot: node for node in nodes for slot in node.writes}
         found, seen, pending = set(), set(), list(wanted)
         while pending:
@@ -233,6 +234,7 @@ def _renamed(node: Node, names: dict[Key, Key]) -> Node:
 def leaves(
     modules: Iterable[TensorDictModuleBase], with_hooks: bool = False
 ) -> Iterator[TensorDictModuleBase]:
+    """The modules, with each chain replaced by its members."""
     for module in modules:
         if is_chain(module):
             if with_hooks and hooks_of(module, before=True):
@@ -251,7 +253,7 @@ def members(module: TensorDictSequential) -> Iterable[TensorDictModuleBase]:
 
 
 def is_chain(module: Any) -> bool:
-    """Whether all that it does is to run its members in order."""
+    """Whether `module` does nothing but run its members in order."""
     sequential = isinstance(module, TensorDictSequential)
     return sequential and type(module).forward is TensorDictSequential.forward
 
@@ -273,7 +275,7 @@ def layout(modules: Iterable[Any]) -> list[Any]:
 
 
 def is_ours(module: nn.Module) -> bool:
-    """Whether it holds no module of a user's."""
+    """Whether `module` is made of built-in parts alone, with no method of theirs replaced."""
     kinds = {type(inner) for inner in module.modules()}
     patched = any(
         "compute" in vars(inner) or "forward" in vars(inner) for inner in module.modules()
@@ -282,17 +284,18 @@ def is_ours(module: nn.Module) -> bool:
 
 
 def name_of(module: nn.Module) -> str:
-    """For a message: a wrapper goes by the name of the part in it."""
+    """The name for `module` in an error. A wrapper for teams takes that of the part in it."""
     parts = [inner for inner in module.modules() if isinstance(inner, TensorDictModuleBase)]
     return type(parts[-1] if hasattr(module, "copies") else module).__name__
 
 
 def is_replayed(module: TensorDictModuleBase) -> bool:
+    """Whether learning reads back the module's stored outputs: see `Part.replayed`."""
     if (declared := getattr(module, "replayed", None)) is not None:
         return declared
     decides = keys.SENT in module.out_keys or keys.IMPORTANCE in module.out_keys
     fixed = not any(parameter.requires_grad for parameter in module.parameters())
-    # Noted, since a lagged copy has all its weights frozen and must still agree.
+    # Cached on the module, because a target copy freezes every weight and must give this answer.
     return vars(module).setdefault("_replayed", decides and fixed)
 
 

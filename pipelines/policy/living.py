@@ -1,7 +1,7 @@
 """A graph that leaves out dead agents and empty slots wherever a part treats each agent alone.
 
-Such parts run on the living agents' rows, [rows, 1, width]. Nodes that move a value between that
-form and [steps, N, width] stand on either side, and a plan drops those that it does not need.
+Such parts run on the living agents' rows, `[rows, 1, width]`. Nodes on either side convert from
+and to `[steps, N, width]`, and a plan drops those that it does not need.
 """
 
 import copy
@@ -26,12 +26,12 @@ def is_living(slot: Key) -> bool:
 
 
 def living_only(graph: Graph, dense: Collection[Node] = ()) -> Graph:
-    """The same computation for the living, but for `dense`. It writes zeros for the dead."""
+    """`graph`, but its `per_agent` nodes, except `dense`, skip the dead and write zeros."""
     nodes: list[Node] = []
     present: set[Key] = set()
     for node in graph.nodes:
         alone = getattr(node.module, "per_agent", False)
-        if node.replayed or node.again or node in dense or not alone:
+        if node.replayed or node.in_learning or node in dense or not alone:
             nodes.append(node)
             continue
         for slot in node.reads:
@@ -74,7 +74,7 @@ def _spread_over(value: Tensor, rows: Tensor, steps: int, agents: int) -> Tensor
 
 
 class _Gather(torch.autograd.Function):
-    """No row occurs twice, so the gradient is copied back where torch would add it up."""
+    """Select rows. None occurs twice, so the backward pass can copy where torch would add."""
 
     @staticmethod
     def forward(ctx: Any, value: Tensor, rows: Tensor) -> Tensor:

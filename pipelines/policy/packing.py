@@ -1,4 +1,4 @@
-"""A batch [B, T] as one flat axis of steps, by time."""
+"""A batch `[B, T]` as one flat axis of steps, ordered by time."""
 
 import functools
 from collections.abc import Iterator, Mapping
@@ -15,10 +15,11 @@ from commrl.core.products import rounding_step
 
 
 class Packing:
-    """Every row of the batch or, for whole episodes on a CPU, all but their padding.
+    """A batch's steps on one axis, as in torch's `PackedSequence`.
 
-    Episodes then lie longest first. With `rounded`, some padding and some dead agents are kept, so
-    that few sizes occur. Padding that is kept repeats its episode's final observation.
+    Whole episodes on a CPU are sorted longest first, and their padding is dropped. Otherwise
+    every row is kept. With `rounded`, some padding and some dead agents are kept, so that a
+    compiled step meets few sizes. Padding that is kept repeats its episode's final observation.
     """
 
     def __init__(self, episodes: TensorDictBase, rounded: bool = False) -> None:
@@ -51,24 +52,26 @@ class Packing:
         return self._packed[key]
 
     def first_state(self, key: Key, width: int) -> Tensor:
-        """What the policy carried under `key` into the first row: [B, N, width]."""
+        """What the policy carried under `key` into the first row: `[B, N, width]`."""
         if (stored := self.episodes.get(keys.at_start(key), None)) is not None:
             return stored[:, 0].index_select(0, self._order)
         alive = self.episodes[keys.ALIVE]
         return torch.zeros(len(alive), alive.shape[2], width, device=alive.device)
 
     def pack(self, padded: Any) -> Any:
+        """`[B, T, ...]` -> `[steps, ...]`."""
         if isinstance(padded, Tensor):
             return padded.flatten(0, 1).index_select(0, self._read)
         return padded.apply(self.pack, batch_size=[len(self._read), *padded.shape[2:]])
 
     def pad(self, packed: Tensor) -> Tensor:
+        """`[steps, ...]` -> `[B, T, ...]`, with zeros in the rows that were dropped."""
         padded = packed.new_zeros(self.episodes.numel(), *packed.shape[1:])
         return padded.index_copy_(0, self._index, packed).unflatten(0, self.episodes.shape)
 
     @functools.cached_property
     def living(self) -> tuple[Tensor, Tensor, list[int]]:
-        """The living rows among all steps × N and among their time's, and each time's count."""
+        """The living agents' indices among all rows and within each time, and their counts."""
         alive = self.pack(observing(self.episodes)).squeeze(-1) & self._real[:, None]
         times = self._times[:, None].expand_as(alive).flatten()
         slots = torch.tensor(self.sizes) * alive.shape[1]
@@ -84,7 +87,7 @@ class Packing:
 
 
 class Unrolled(Mapping[Key, Tensor]):
-    """A policy's outputs. Reading one pads it; `packed` spares that."""
+    """A policy's outputs by key, each `[B, T, N, ...]`. `packed` has them without padding."""
 
     def __init__(self, packed: dict[Key, Tensor], packing: Packing) -> None:
         self.packed, self.packing = packed, packing
@@ -108,7 +111,7 @@ def is_window(episodes: TensorDictBase) -> bool:
 
 
 def observing(step: Any) -> Tensor:
-    """The living, and those whom their own time limit has just stopped, whose value is needed."""
+    """True for the living, and for agents just cut off by a time limit, which bootstrap."""
     stopped = step.get(keys.AGENT_TRUNCATED, None)
     return step.get(keys.ALIVE) if stopped is None else step.get(keys.ALIVE) | stopped
 

@@ -14,23 +14,52 @@ from commrl.pipelines.policy.policy import Policy
 
 @dataclass(frozen=True, kw_only=True)
 class Parts:
-    """encoder → scorer → rounds × (speaker → gate → channel → receiver → listener) → head."""
+    """A method, as the modules that fill each place in an agent's step.
 
-    encoder: Module | None = None  # observation → embedding or hidden
-    scorer: Module | None = None  # → importance
-    speaker: Module | None = None  # → message
-    gate: Module | None = None  # → sent
-    channel: Module | None = None  # by default, a broadcast of just what the receiver reads
-    receiver: Module | None = None  # → inbox
-    listener: Module | None = None  # follows every round
+    ```text
+    encoder → scorer → rounds × (speaker → gate → channel → receiver → listener) → head → losses
+    ```
+
+    Only `head` is required. Change a field with `dataclasses.replace`. Shapes are in
+    `commrl.core.keys`.
+
+    Attributes:
+        encoder: Reads the observation, and writes what later parts need, such as `HIDDEN`.
+        scorer: Writes `IMPORTANCE`, `[*B, N, 1]`.
+        speaker: Writes `MESSAGE`: `[*B, N, D]`, or if addressed `[*B, N, N, D]`, sender by
+            receiver.
+        gate: Writes `SENT`: `[*B, N, 1]` or `[*B, N, N, 1]`, True or 1 where the message is sent.
+        channel: The only part that may pass values between agents. Leave it None to get the link
+            that the run's settings describe, which carries just what the receiver reads.
+        receiver: Reads `keys.received(MESSAGE)`, `[*B, R, N, D]`, and writes `INBOX`.
+        listener: Runs after the receiver in every round.
+        between_rounds: Runs before every round but the first.
+        rounds: The number of exchanges in a step. All use the same modules.
+        bits: If set, a message's values lie in `[0, 1]`, and outside training each is rounded to
+            this many bits.
+        head: Writes `ACTION`, and what the learner trains, as `build.head` does.
+        losses: A `Loss`, or a `Chain` of them with any parts that only they read.
+    """
+
+    encoder: Module | None = None
+    scorer: Module | None = None
+    speaker: Module | None = None
+    gate: Module | None = None
+    channel: Module | None = None
+    receiver: Module | None = None
+    listener: Module | None = None
     between_rounds: Module | None = None
     rounds: int = 1
-    bits: int | None = None  # outside training, each value in [0, 1] is sent in this many
-    head: Module  # → action
-    losses: Module | None = None  # a `Loss`, or a chain of them with parts that only they read
+    bits: int | None = None
+    head: Module
+    losses: Module | None = None
 
     def policy(self, *extra: Module, kind: Callable[..., Policy] = Policy) -> Policy:
-        """Chain the parts, then `extra`. A key that does not connect is an error that names it."""
+        """Chain the parts, then `extra`, into a `Policy`. With no `channel`, the link is perfect.
+
+        Raises:
+            InputError: If a part reads a key that nothing writes, or none writes `ACTION`.
+        """
         named = {name: part for name, part in vars(self).items() if part is not None}
         if self.channel is None and self.receiver is not None:
             named["channel"] = BroadcastChannel(self.payload())
@@ -46,8 +75,10 @@ class Parts:
     def payload(self) -> list[Key]:
         """What a message holds: the keys whose received form the receiver reads."""
         assert self.receiver is not None
-        heard = [key for key in self.receiver.in_keys if key == keys.received(key)]
-        payload: list[Key] = [(keys.AGENTS, key[-1]) for key in heard if key != keys.DELIVERED]
+        received_keys = [key for key in self.receiver.in_keys if key == keys.received(key)]
+        payload: list[Key] = [
+            (keys.AGENTS, key[-1]) for key in received_keys if key != keys.DELIVERED
+        ]
         if not payload:
             raise InputError(
                 f"{type(self.receiver).__name__} reads nothing that a channel delivers, such as "

@@ -33,7 +33,7 @@ RECORDED = (
     keys.TRUST,
     keys.LIAR,
 )
-# With fewer of the agents alive than this, leaving out the rest repays moving rows about.
+# Below this share of living agents, skipping the dead saves more than gathering rows costs.
 SPARSE_BELOW = 0.6
 FIRST_ROW = (slice(None), 0)
 
@@ -41,10 +41,15 @@ State = dict[Key, Tensor]
 
 
 class Policy(TensorDictModuleBase):
-    """Modules in the order that they run in a step. A module may appear once per round.
+    """A team's policy: one chain of modules that serves both acting and learning.
 
-    Called on a tensordict, it is an ordinary TorchRL policy that reads its state at the root,
-    zeros if absent, and writes the new state under "next".
+    Called on a tensordict with batch shape `*B`, it is an ordinary TorchRL policy. It reads a
+    task's keys and its recurrent state (zeros if absent), and writes `ACTION`, every other key
+    that its parts write, and the new state under "next". `Parts.policy` and `api.load` make one.
+
+    Args:
+        *modules: The modules in the order that they run in a step. One may appear in each round.
+        teams: The number of teams, if the modules hold separate weights for each.
     """
 
     def __init__(self, *modules: TensorDictModuleBase, teams: int = 1) -> None:
@@ -70,8 +75,8 @@ class Policy(TensorDictModuleBase):
             dict.fromkeys([*graph.inputs.values(), keys.IS_INIT, *self._state_keys])
         )
         self.out_keys = [*self._outputs, *map(keys.after, self._state_keys)]
-        urgent = [keys.ACTION, *graph.stored, *self._state_keys]
-        self.acting = graph.sources(urgent, replay=False, across_steps=False)
+        needed_to_act = [keys.ACTION, *graph.stored, *self._state_keys]
+        self.acting = graph.sources(needed_to_act, replay=False, across_steps=False)
         self._usual = [key for key in outputs if key in RECORDED or key in graph.stored]
         self.keep()
         self._adaptive = [node for node in graph.nodes if hasattr(node.module, "adapt")]
@@ -82,7 +87,11 @@ class Policy(TensorDictModuleBase):
         self._untried = [node for node in learning if not is_ours(node.module)]
 
     def refresh(self, step: Any, index: Any = slice(None)) -> None:
-        """Take in any part that was replaced or hooked. `step[index]` shows a batch, [B]."""
+        """Rebuild the graph if a part was replaced or hooked.
+
+        `step[index]` is an example input with batch shape `[B]`, on which a user's new parts are
+        run to see whether they draw random numbers.
+        """
         if layout(self.chain) != self._layout:
             self._wire()
         if self._untried and self.training:
@@ -101,6 +110,7 @@ class Policy(TensorDictModuleBase):
 
     @property
     def in_order(self) -> list[TensorDictModuleBase]:
+        """The modules in the order that they run, with one entry for each round."""
         return [self.chain[index] for index in self._order]
 
     def modules_of(self, field: str) -> set[nn.Module]:
@@ -120,14 +130,15 @@ class Policy(TensorDictModuleBase):
 
     @property
     def head(self) -> Key:
-        """What the action is chosen from."""
+        """The key that the action is chosen from: `LOGITS`, `ACTION_MEAN` or `ACTION_VALUE`."""
         return next(filter(self.writes, (keys.LOGITS, keys.ACTION_MEAN)), keys.ACTION_VALUE)
 
     def writes(self, key: Key) -> bool:
+        """Whether any part writes `key`."""
         return key in self.graph.written
 
     def require(self, key: Key, user: str, hint: str = "") -> None:
-        """Fail, naming `user`, unless some part writes `key`."""
+        """Raise an `InputError` that names `user`, unless some part writes `key`."""
         if not self.writes(key):
             missing = f"{keys.name(key)}, which no part of the policy writes"
             raise InputError(f"{user} needs {missing}{hint}")
@@ -152,6 +163,7 @@ class Policy(TensorDictModuleBase):
         return TensorDictPrimer(specs, expand_specs=False)
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Take one step, and write its outputs into `tensordict`."""
         self.refresh(tensordict, None if not tensordict.ndim else (0,) * (tensordict.ndim - 1))
         state = {key: tensordict[key] for key in self._state_keys if key in tensordict.keys(True)}
         values = self._step(self.graph.nodes, tensordict, state)
@@ -164,9 +176,16 @@ class Policy(TensorDictModuleBase):
     def act(
         self, tensordict: Any, state: State, needed: Tensor | None = None
     ) -> tuple[dict[Key, Tensor], State]:
-        """One step with no spare work. Returns the action, with what `record` needs, and state.
+        """Take one step, running only what leads to the action and the next state.
 
-        Training says which environments are `needed` [B, 1], and so gets any compiled step.
+        Args:
+            tensordict: The task's keys, with batch shape `[B]`.
+            state: The recurrent state by key, each `[B, N, width]`. A missing key counts as zeros.
+            needed: `[B, 1]`, True for the environments whose result is used. Training passes it,
+                which allows a compiled step; the other environments' results then mean nothing.
+
+        Returns:
+            The action with whatever else `record` needs, and the next state.
         """
         compiles = needed is not None and self.fusion and len(needed) > 1
         if compiles and (fused := self.fusion.acting(self, tensordict)):
@@ -192,20 +211,26 @@ class Policy(TensorDictModuleBase):
     def unroll(
         self, episodes: TensorDictBase, wanted: Sequence[Key], cut_gradients: int | None = None
     ) -> dict[Key, Tensor]:
-        """Recompute `wanted` over collected episodes [B, T], with gradients and the stored draws.
+        """Recompute keys over collected episodes, with gradients and the draws made in acting.
 
-        Keys that no part writes are left out. What comes back for padding and for dead agents
-        means nothing.
+        Args:
+            episodes: A collected batch, `[B, T]`.
+            wanted: The keys to compute. Those that no part writes are left out.
+            cut_gradients: Detach the recurrent state every this many steps.
+
+        Returns:
+            Each key as `[B, T, N, ...]`. Its values for padding and dead agents mean nothing.
         """
         return dict(self.unroll_packed(Packing(episodes), wanted, cut_gradients))
 
     def packing(self, episodes: TensorDictBase) -> Packing:
-        """For a loss, which then gets any compiled step."""
+        """Pack `episodes` for `unroll_packed`, in the sizes that a compiled step needs."""
         return Packing(episodes, rounded=self.fusion is not None and len(episodes) > 1)
 
     def unroll_packed(
         self, packing: Packing, wanted: Sequence[Key], cut_gradients: int | None = None
     ) -> Unrolled:
+        """`unroll`, for packed episodes. Outputs are padded only as they are read."""
         self.refresh(packing.episodes, FIRST_ROW)
         wanted, plan = [key for key in wanted if self.writes(key)], None
         if packing.rounded and self.fusion:
@@ -219,7 +244,7 @@ class Policy(TensorDictModuleBase):
 
     @torch.no_grad()
     def adapt(self, episodes: TensorDictBase, only: Collection[nn.Module] | None = None) -> None:
-        """Update thresholds and running statistics, from these episodes under today's weights."""
+        """Update thresholds and running statistics, from these episodes with current weights."""
         for module, inputs in self.adapting(episodes, only).items():
             module.adapt(*inputs)
 
@@ -232,7 +257,7 @@ class Policy(TensorDictModuleBase):
     def adapting(
         self, episodes: TensorDictBase, only: Collection[nn.Module] | None = None
     ) -> dict[Any, list[Tensor]]:
-        """The arguments of each part's `adapt`, with all its rounds end to end."""
+        """The arguments of each part's `adapt`, with the samples of all its rounds joined."""
         packing, nodes = Packing(episodes), self.adaptive(only)
         living = packing.pack(acting_mask(episodes)).squeeze(-1)
         if not (nodes and living.any()):
@@ -293,5 +318,5 @@ def _draws(node: Node, values: Mapping[Key, Any]) -> bool:
 
 
 def acting_mask(episodes: TensorDictBase) -> Tensor:
-    """[B, T, N, 1], True where a living agent took a real step."""
+    """`[B, T, N, 1]`, True where a living agent took a real step."""
     return episodes[keys.ALIVE] & episodes[keys.VALID].unsqueeze(-1)

@@ -16,7 +16,7 @@ from commrl.pipelines.policy.policy import Policy, State
 
 
 class ProbingPolicy(Policy):
-    """The liar knows all weights, inputs and draws, and works against victims' best actions."""
+    """A policy whose liar sees all weights, inputs and draws, and attacks the best actions."""
 
     def _step(self, nodes: list[Node], tensordict: TensorDictBase, state: State) -> dict[Key, Any]:
         liar = next(module for module in self.modules() if isinstance(module, GradientLiar))

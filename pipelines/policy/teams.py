@@ -29,7 +29,7 @@ def team_copies(module: nn.Module) -> list[nn.Module]:
 
 
 def merged(team: Tensor, results: Sequence[Tensor]) -> Tensor:
-    """Each agent's row from its own team's result. `team` is [*B, N], and a result [*B, N, ...]."""
+    """Each agent's row from its team's result. `team` is `[*B, N]`; a result, `[*B, N, ...]`."""
     team = team.view(*team.shape, *[1] * (results[0].ndim - team.ndim))
     chosen = results[0]
     for number, result in enumerate(results[1:], 1):
@@ -64,6 +64,8 @@ class ByTeam(Part):
 
 
 class AdaptingByTeam(ByTeam):
+    """`ByTeam` for a part that has `adapt`. Each copy adapts to its own team."""
+
     adapts_to_steps = True
 
     def adapt(self, team: Tensor, alive: Tensor, *inputs: Any) -> None:
@@ -76,9 +78,9 @@ class AdaptingByTeam(ByTeam):
 
 
 class LossByTeam(Loss):
-    """Each team's copy takes the others' agents for dead and unpaid."""
+    """A copy of a loss for each team, which sees other teams as dead and without reward."""
 
-    HIDDEN = (keys.ALIVE, keys.ACTING, keys.after(keys.REWARD))
+    MASKED = (keys.ALIVE, keys.ACTING, keys.after(keys.REWARD))
 
     def __init__(self, copies: Sequence[Loss]) -> None:
         super().__init__([keys.TEAM, *copies[0].reads])
@@ -88,7 +90,7 @@ class LossByTeam(Loss):
         (team, *given), each = inputs, []
         for number, loss in enumerate(self.copies):
             own, pairs = (team == number).unsqueeze(-1), zip(loss.reads, given, strict=True)
-            each.append(loss.compute(*(x * own if key in self.HIDDEN else x for key, x in pairs)))
+            each.append(loss.compute(*(x * own if key in self.MASKED else x for key, x in pairs)))
         figures = {name: [one[name] for one in each] for name in each[0]}
         return {
             name: merged(team, values) if values[0].ndim else torch.stack(values).mean()

@@ -65,7 +65,8 @@ def _check_shapes(
         fits = shape == (*rows, width) if width else shape[:2] == rows
         fits = fits or (key == keys.SENT and shape == (*rows, rows[1], 1))
         if not fits and (width or key in (keys.INBOX, keys.MESSAGE)):
-            hint = "; `to_agents` gives each agent a shared row" * (shape[:2] == (rows[0], 1))
+            one_row = shape[:2] == (rows[0], 1)
+            hint = "; `to_agents` gives each agent a shared row" if one_row else ""
             raise InputError(
                 f"{name_of(node.module)} wrote {keys.name(key)} as {list(shape)} for {rows[0]} "
                 f"episodes of {rows[1]} agents, and it must be [{rows[0]}, {rows[1]}, "
@@ -75,16 +76,16 @@ def _check_shapes(
 
 
 def _broken_rule(node: Node, values: dict[Key, Any], device: torch.device, acts: bool) -> str:
-    """Found by calling the part on made-up inputs in [0, 1]; empty if there is none."""
+    """Describe a rule that the part breaks on made-up inputs, or return "" if it breaks none."""
 
     def outputs(inputs: Sequence[Any]) -> tuple[Sequence[Any], float]:
-        """And the draw that follows them, which tells how many they took."""
+        """The outputs, and the next random number, which shows whether two calls drew alike."""
         with same_draws(device):
             results = as_tuple(node.function(*(value.clone() for value in inputs)))
             return results, torch.rand((), device=device).item()
 
-    def noticed(axis: int) -> bool:
-        """Whether the first on this axis notices the others go from far below it to far above."""
+    def leaks_along(axis: int) -> bool:
+        """Whether entry 0 on this axis changes when the other entries' inputs are rescaled."""
         (small, then), (large, now) = (
             outputs([_scaled(value, axis, by) for value in given]) for by in (0.01, 10)
         )
@@ -102,9 +103,9 @@ def _broken_rule(node: Node, values: dict[Key, Any], device: torch.device, acts:
     given = [_floats(value, lambda x: (1 + torch.rand_like(x)) / 20) for value in real]
     if not _same_at_first(outputs(given)[0], outputs(given)[0], 0):
         return ""  # it draws from a generator of its own
-    if noticed(0):
+    if leaks_along(0):
         return "mixes episodes; keep statistics in `adapt` instead"
-    crosses = acts and noticed(1)
+    crosses = acts and leaks_along(1)
     return "lets one agent read another's values without the channel" if crosses else ""
 
 

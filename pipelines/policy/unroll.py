@@ -15,7 +15,7 @@ from commrl.pipelines.policy.packing import Packing
 
 
 class Unroll:
-    """A plan for computing `wanted`: nodes before the time loop, inside it and after it."""
+    """A plan for computing `wanted`: the nodes to run before, inside and after the time loop."""
 
     def __init__(self, graph: Graph, wanted: Sequence[Key], *, replay: bool) -> None:
         self.nodes = nodes = graph.sources(wanted, replay=replay, across_steps=True)

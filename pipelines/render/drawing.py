@@ -20,7 +20,7 @@ DPI = 90
 MAX_ARROWS = 24  # the strongest; the matrix shows all
 MAX_NUMBERED = 24
 TILES = np.array([to_rgb(c) for c in ("#e9ecf0", "#9aa4af", "#7fd192", "#dcc9a8")])
-AGENT, LIAR, VOICE, HEARD, DOUBT = "#2b5d9b", "#22252a", "#f5a623", "#3f8fd8", "#d62828"
+AGENT, LIAR, SPEAKING, ARROW, DISTRUST = "#2b5d9b", "#22252a", "#f5a623", "#3f8fd8", "#d62828"
 ENEMY = "#8c3b2e"
 LONGEST_SHOT = 8  # a target farther off is only being chased
 MARGIN = 2  # round the ground that a battle covers
@@ -57,11 +57,11 @@ def _legend(figure: Figure, moments: Sequence[Moment]) -> None:
     def mark(marker: str, colour: Any) -> Line2D:
         return Line2D([], [], marker=marker, color=colour, linestyle="", markersize=9)
 
-    entries = {"speaks": mark("o", VOICE)}
+    entries = {"speaks": mark("o", SPEAKING)}
     if moments[0].scene.picture is None:
-        entries["is heard"] = Line2D([], [], color=HEARD, linewidth=3)
+        entries["is heard"] = Line2D([], [], color=ARROW, linewidth=3)
     if any(moment.distrust.any() for moment in moments):
-        entries["is distrusted"] = mark("X", DOUBT)
+        entries["is distrusted"] = mark("X", DISTRUST)
     if moments[0].liar.any():
         entries["liar"] = mark("o", LIAR)
     if moments[0].scene.bodies:
@@ -88,7 +88,7 @@ def _frame_axes(world: Axes, links: Axes, moments: Sequence[Moment]) -> None:
 
 def _cells(axes: Axes, colours: np.ndarray, lined: bool = True) -> Any:
     rows, columns = (np.arange(size + 1) - 0.5 for size in colours.shape[:2])
-    gap = min(1.0, 20 / len(rows)) * lined
+    gap = min(1.0, 20 / len(rows)) if lined else 0.0
     return axes.pcolormesh(columns, rows, colours, edgecolors="white", linewidth=gap)
 
 
@@ -98,7 +98,7 @@ def _world(axes: Axes, moment: Moment) -> Iterator[Any]:
         yield axes.imshow(scene.picture)
         return
     yield _cells(axes, TILES[scene.tiles.cpu().numpy()], lined=scene.bodies is None)
-    spot = _fanned(scene.places.cpu().numpy()[:, ::-1], alive)
+    spot = _spread_out(scene.places.cpu().numpy()[:, ::-1], alive)
     x, y = spot.T
     across = np.ptp(axes.get_xlim())
     size = np.clip(0.42 * axes.bbox.width * 0.8 / across, 11, 24)
@@ -116,7 +116,7 @@ def _world(axes: Axes, moment: Moment) -> Iterator[Any]:
                 "mutation_scale": 11,
             }
             look: dict[str, Any] = {
-                "color": HEARD,
+                "color": ARROW,
                 "alpha": 0.25 + 0.7 * share,
                 "linewidth": 0.4 + 3 * share,
             }
@@ -124,9 +124,11 @@ def _world(axes: Axes, moment: Moment) -> Iterator[Any]:
             yield axes.add_patch(
                 FancyArrowPatch(spot[sender], spot[receiver], **style, **look, **ends)
             )
-    yield axes.scatter(x[moment.speaks], y[moment.speaks], (1.4 * size) ** 2, VOICE, linewidths=0)
+    yield axes.scatter(
+        x[moment.speaks], y[moment.speaks], (1.4 * size) ** 2, SPEAKING, linewidths=0
+    )
     yield axes.scatter(x[alive], y[alive], size**2, np.where(moment.liar, LIAR, AGENT)[alive])
-    for agent in alive.nonzero()[0][: MAX_NUMBERED * (len(alive) <= MAX_NUMBERED)]:
+    for agent in alive.nonzero()[0] if len(alive) <= MAX_NUMBERED else ():
         font: dict[str, Any] = {
             "color": "white",
             "size": 0.58 * size,
@@ -157,18 +159,18 @@ def _links(axes: Axes, moment: Moment) -> Iterator[Any]:
     yield _cells(axes, ((1 - share) * TILES[0] + share * to_rgb(AGENT)).clip(0, 1))
     cell = axes.bbox.width * 0.8 / len(share)
     speakers = moment.speaks.nonzero()[0]
-    yield axes.scatter(speakers, speakers, min(0.35 * cell, 9) ** 2, VOICE, linewidths=0)
+    yield axes.scatter(speakers, speakers, min(0.35 * cell, 9) ** 2, SPEAKING, linewidths=0)
     doubts = np.argwhere(moment.distrust > 0)
     yield _crosses(axes, doubts[:, ::-1], (0.5 * cell) ** 2 * moment.distrust[tuple(doubts.T)])
 
 
 def _crosses(axes: Axes, spots: np.ndarray, area: Any) -> Any:
     return axes.scatter(
-        spots[:, 0], spots[:, 1], area, DOUBT, marker="X", edgecolors="white", linewidths=0.6
+        spots[:, 0], spots[:, 1], area, DISTRUST, marker="X", edgecolors="white", linewidths=0.6
     )
 
 
-def _fanned(spots: np.ndarray, alive: np.ndarray) -> np.ndarray:
+def _spread_out(spots: np.ndarray, alive: np.ndarray) -> np.ndarray:
     """Set agents who share a place in a small circle."""
     together = (spots[:, None] == spots).all(-1) & alive
     count, rank = together.sum(1), np.tril(together, -1).sum(1)

@@ -24,7 +24,7 @@ MESSAGE_FIGURES = (*WAYS, "influence", "consistency")
 
 @dataclass
 class Row:
-    """One label on one arena. `difference` is its metric less the baseline's, seed by seed."""
+    """One method (`label`) on one task (`arena`). `difference` is from the baseline's metric."""
 
     arena: str
     label: str
@@ -62,7 +62,7 @@ class Row:
 
 @dataclass
 class Analysis:
-    """All names are as the report shows them."""
+    """A report's comparisons, a `Row` for each method on each task, under the names shown."""
 
     rows: list[Row]
     baseline: str | None

@@ -10,14 +10,19 @@ from commrl.pipelines.report.results import read_results
 
 
 class Tables(NamedTuple):
-    """Both start with the columns `task`, `method` and `seed`, as a report names them."""
+    """Two data frames. Both start with the columns `task`, `method` and `seed`.
 
-    runs: pd.DataFrame  # a row for each: its last figures, any analysis, its folder and settings
-    curves: pd.DataFrame  # a row for each evaluation of each run
+    Attributes:
+        runs: A row for each run, with its last figures, any analysis, its folder and its settings.
+        curves: A row for each evaluation of each run.
+    """
+
+    runs: pd.DataFrame
+    curves: pd.DataFrame
 
 
 def tables(folder: str | Path) -> Tables:
-    """The finished runs of a study, or of any folder."""
+    """Read the finished runs of a study, or of any folder of runs, as pandas tables."""
     runs, curves = [], []
     for arena, group in read_results(Path(folder)).groups.items():
         for label, seeds in group.items():

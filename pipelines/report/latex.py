@@ -37,7 +37,7 @@ _HEAD = r"""\documentclass[twocolumn]{article}
 
 
 def tabular(table: Table) -> str:
-    """It needs no package."""
+    """The table as a `tabular` environment, which needs no package."""
 
     def cell(text: str) -> str:
         escaped = text.translate(_ESCAPES)
@@ -63,7 +63,7 @@ def paper(
     """A two-column article of every table and figure, each with its caption and label."""
 
     def floating(kind: str, wide: bool, *lines: str) -> str:
-        kind += "*" * wide
+        kind = f"{kind}*" if wide else kind
         return "\n".join([rf"\begin{{{kind}}}[tp]\centering", *lines, rf"\end{{{kind}}}"])
 
     def caption(name: str, title: str, text: str) -> str:

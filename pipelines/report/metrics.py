@@ -16,7 +16,7 @@ class Metric(NamedTuple):
     sign: int = 1  # -1 if lower is better
 
     def of(self, run: Result) -> float:
-        """In its last evaluation; NaN if it was not logged."""
+        """The metric in the run's last evaluation; NaN if it was not logged."""
         return run.scores.get(self.name, run.curves.get(self.name, [math.nan])[-1])
 
     @property

@@ -10,6 +10,8 @@ from commrl.core.settings import Settings, override, setting
 
 @dataclass(frozen=True, kw_only=True)
 class ReportOptions(Settings):
+    """What a report shows and compares. Each field is also a flag of `commrl report`."""
+
     baseline: str | None = setting(None, "what to compare with; none: the study's, or silent")
     methods: Any = setting((), "those to show, in order")
     tasks: Any = setting((), "those to show, in order")
@@ -43,7 +45,7 @@ def read_options(*layers: Mapping[str, Any]) -> ReportOptions:
 
 
 def report_table(content: Mapping[str, Any]) -> dict[str, Any]:
-    """Of a study's file, or any other TOML file."""
+    """The `[report]` table of a study's file, or of any other TOML file."""
     if not isinstance(table := content.get("report", {}), dict):
         raise InputError(f"report must be a table, got {table!r}")
     return table

@@ -115,7 +115,7 @@ def _of_loose_runs(path: Path) -> Results:
         labels: dict[str, str] = {}
         for name, result in runs:
             values = repr([result.settings.get(key) for key in of_method])
-            # Too many differences to list: the first such run lends its name.
+            # With too many differences to list, the label is the first such run's folder.
             listed = _named(method, of_method, result) if len(of_method) <= _MAX_SHOWN else name
             if not results.add(
                 _named(task, of_task, result), labels.setdefault(values, listed), result
@@ -126,7 +126,8 @@ def _of_loose_runs(path: Path) -> Results:
 
 def _varying(runs: list[Result]) -> list[str]:
     keys = dict.fromkeys(key for run in runs for key in run.settings)
-    # A schedule follows its budget, and code its file's name unless the file was edited.
+    # Leave out what only follows another difference: the schedule follows `frames`, and the
+    # code's digest follows the recipe's name unless that file was edited.
     varying = [key for key in keys if len({repr(run.settings.get(key)) for run in runs}) > 1]
     followers = {"train.schedule_frames"} if "frames" in varying else set()
     recipes = {(run.settings["recipe"], run.settings["code"]) for run in runs}

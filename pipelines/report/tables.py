@@ -17,7 +17,7 @@ _ENDS = ("", "_low", "_high")
 
 
 class Bold(str):
-    """A cell to stress."""
+    """A cell that is shown in bold."""
 
 
 class Section(NamedTuple):
@@ -81,7 +81,7 @@ def _fixed(value: float, digits: int) -> str:
 
 
 def _plus_minus(estimates: Sequence[Estimate | None]) -> list[str]:
-    """All with the decimals that give the largest three figures."""
+    """Format as mean ± half-width, with the decimals that give the largest mean three digits."""
     largest = max((abs(x.value) for x in estimates if x), default=0)
     digits = min(3, max(0, 2 - math.floor(math.log10(largest or 1))))
 
@@ -93,7 +93,7 @@ def _plus_minus(estimates: Sequence[Estimate | None]) -> list[str]:
 
 
 def tasks_by_methods(analysis: Analysis) -> Table:
-    """Turned on its side if that makes it narrower."""
+    """A row for each task and a column for each method, transposed if that is narrower."""
     table = [["", *analysis.labels]]
     for arena, rows in analysis.by_arena().items():
         cells = zip(rows, _plus_minus([row.score for row in rows]), strict=True)
@@ -107,7 +107,9 @@ def tasks_by_methods(analysis: Analysis) -> Table:
 
 def final_scores(analysis: Analysis) -> Table:
     headings = ["task", "method", "seeds", analysis.measures, "success", "send rate", "bits/step"]
-    table = [headings + [f"minus {analysis.baseline}", "verdict"] * bool(analysis.baseline)]
+    if analysis.baseline:
+        headings += [f"minus {analysis.baseline}", "verdict"]
+    table = [headings]
     for row in analysis.rows:
         mean = {name: estimate.value for name, estimate in row.scores.items()}
         cells = [row.arena, row.label, str(len(row.seeds)), interval(row.score)]
@@ -118,11 +120,9 @@ def final_scores(analysis: Analysis) -> Table:
 
 
 def overall_scores(analysis: Analysis) -> Table:
-    table = [
-        ["method", "interquartile mean", f"P(beats {analysis.baseline})"][
-            : 2 + bool(analysis.improvement)
-        ]
-    ]
+    table = [["method", "interquartile mean"]]
+    if analysis.improvement:
+        table[0].append(f"P(beats {analysis.baseline})")
     for label, score in analysis.overall.items():
         table.append(
             [label, interval(score), interval(analysis.improvement.get(label))][: len(table[0])]

@@ -23,9 +23,15 @@ _FORMAT_1 = re.compile(
 
 
 def report(folder: str | Path, **options: Any) -> Analysis:
-    """Write `report.html`, with tables and figures beside it, for a study or any folder of runs.
+    """Write `report.html`, with tables and figures beside it: `commrl report`.
 
-    `options` are those of `ReportOptions`, and win over the study's own.
+    Args:
+        folder: A study, or any folder of runs. The report is written into it.
+        **options: Fields of `ReportOptions`, such as `baseline` or `metric`. They override the
+            study's `[report]` table.
+
+    Returns:
+        The comparison that the report shows, with a row for each method on each task.
     """
     path = Path(folder).resolve()
     results = read_results(path)
@@ -40,7 +46,7 @@ def report(folder: str | Path, **options: Any) -> Analysis:
     sheets = tables.spreadsheets(analysis) | {
         f"{x.name}-data.csv": tables.data_of(x) for x in charts
     }
-    # The mark tells a spreadsheet that the file is UTF-8.
+    # The byte-order mark tells a spreadsheet that the file is UTF-8.
     files = {name: text.encode("utf-8-sig") for name, text in sheets.items()}
     files |= {f"{name}.tex": latex.tabular(x.table).encode() for name, x in sections.items()}
     files["paper.tex"] = latex.paper(sections, charts, chosen.width, analysis.notes).encode()
@@ -59,6 +65,6 @@ def report(folder: str | Path, **options: Any) -> Analysis:
 
 
 def _of_format_1(folder: Path) -> list[str]:
-    """It kept no record of its files, and is known by its page."""
+    """The files of a report of format 1, which kept no record. Its page identifies it."""
     known = (folder / PAGE).is_file() and (folder / PAGE).read_bytes().startswith(OPENING.encode())
     return [path.name for path in folder.iterdir() if known and _FORMAT_1.fullmatch(path.name)]

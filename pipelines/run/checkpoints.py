@@ -51,7 +51,7 @@ class Checkpoints:
 
 @contextmanager
 def fitting(name: str, hint: str = "") -> Iterator[None]:
-    """Blame a failure on this part of a checkpoint."""
+    """Report an error in loading the checkpoint's entry `name` as an `InputError`."""
     try:
         yield
     except InputError:

@@ -16,9 +16,9 @@ from commrl.pipelines.run import seeding
 from commrl.pipelines.run.metrics import Tally, earnings, returns
 from commrl.pipelines.statistics import mean_interval
 
-BATCH_BYTES = 2**31  # of what its episodes show, at most
+BATCH_BYTES = 2**31  # the most that a batch's observations and states may take
 WINDOW = 512  # steps of a longer episode that scoring holds at once
-REHEARSING = 32  # teams that fill a defence's records, which the rest then copy
+WARM_UP_ENVS = 32  # environments in a defence's warm-up; the rest copy their records
 
 
 def evaluate(
@@ -30,9 +30,23 @@ def evaluate(
     env: TaskEnv | None = None,
     stream: int = seeding.EVALUATION,
 ) -> dict[str, Any]:
-    """Mean figures over exactly `episodes` episodes, at the end of any curriculum.
+    """Score a policy on fresh episodes, at the end of any curriculum.
 
-    `return_interval` is the 95% t interval over those episodes, or None for a single one.
+    The policy and the global random generators are left as they were.
+
+    Args:
+        policy: The team.
+        config: Gives the task, and whether actions are greedy.
+        episodes: The exact number of episodes.
+        seed: With `episodes`, it decides the task's draws.
+        records: What a defence already knows of the senders; by default, it first warms up.
+        env: An open environment of this task, whose simulator may then be reused.
+        stream: Which of the seed's random streams to use.
+
+    Returns:
+        The means of `return`, `success`, `length`, `send_rate`, `bits_per_step` and the task's
+            own figures, with `greedy` and `agent_returns`. `return_interval` is the 95% t
+            interval over the episodes, or None for a single one.
     """
     tally, each, by_agent = Tally(), [], torch.zeros((), dtype=torch.double)
     for batch in fresh_episodes(policy, config, episodes, seed, records, None, env, stream, WINDOW):
@@ -58,7 +72,7 @@ def fresh_episodes(
     stream: int = seeding.EVALUATION,
     window: int | None = None,
 ) -> Iterator[TensorDictBase]:
-    """Batches of evaluation episodes. A defence starts from a copy of `records`, or a rehearsal.
+    """Batches of evaluation episodes. A defence starts from a copy of `records`, or warms up.
 
     The task's draws depend on `seed` and `episodes` alone, so all methods meet the same episodes.
     Those longer than a `window` come in pieces.
@@ -75,7 +89,7 @@ def fresh_episodes(
         lasting.state = {key: x[torch.arange(BATCH) % len(x)] for key, x in records.state.items()}
         cut = window and env.task.steps_kept() > window + 1 and not env.task.drops
         while episodes:
-            with _apart(policy, config, env, episodes, (seed, stream, index)) as own:
+            with _separate_env(policy, config, env, episodes, (seed, stream, index)) as own:
                 if window and cut:
                     count = own.batch_size[0]
                     yield from play_in_windows(own, policy, not config.greedy, lasting, window)
@@ -91,7 +105,7 @@ def rehearsed(policy: Policy, config: Config, env: TaskEnv, seed: int, stream: i
     """The records that a defence has after its warm-up."""
     records = Lasting()
     for index in range(config.defence.warmup if policy.graph.lasting else 0):
-        play_apart(policy, config, env, REHEARSING, (seed, stream, index), records)
+        play_apart(policy, config, env, WARM_UP_ENVS, (seed, stream, index), records)
     return records
 
 
@@ -104,12 +118,12 @@ def play_apart(
     lasting: Lasting,
 ) -> TensorDictBase:
     """Play one batch on a stream of its own: a seed, the stream's name and an index."""
-    with _apart(policy, config, like, most, stream) as env:
+    with _separate_env(policy, config, like, most, stream) as env:
         return play(env, policy, not config.greedy, lasting=lasting)
 
 
 @contextmanager
-def _apart(
+def _separate_env(
     policy: Policy, config: Config, like: TaskEnv, most: int, stream: tuple[int, int, int]
 ) -> Iterator[TaskEnv]:
     """A new environment, which borrows the simulator of `like` if that is costly to start."""

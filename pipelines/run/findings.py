@@ -18,16 +18,16 @@ from commrl.pipelines.run.metrics import returns
 from commrl.pipelines.statistics import difference, mean_interval
 
 FEWEST_EPISODES, EPISODES = 64, 128
-FEWEST_POINTS = 9  # of a curve, whose last third is tested
-SMALL = 0.05  # of the gain over random play
-RARE = 0.01  # of the chances to send
+FEWEST_POINTS = 9  # that a curve needs before its last third is tested for a rise
+SMALL = 0.05  # a change below this share of the gain over random play is ignored
+RARE = 0.01  # below this send rate, the gates count as closed
 
 
 def findings(
     policy: Policy, config: Config, env: TaskEnv, rows: Sequence[Mapping[str, Any]]
 ) -> Iterator[str]:
-    """`rows` are the run's evaluations. Among rivals, a return says too little to judge by."""
-    last, talks = rows[-1], bool(policy.modules_of("channel"))
+    """Judge a run from its evaluations, `rows`. Runs with rivals or liars are not judged."""
+    last, has_channel = rows[-1], bool(policy.modules_of("channel"))
     if config.eval.episodes < FEWEST_EPISODES or policy.teams > 1 or config.liars.count:
         return
     if next(policy.parameters(), None) is None:
@@ -39,20 +39,20 @@ def findings(
         return torch.cat(list(map(returns, batches))).cpu()
 
     chance = played(Policy(RandomActor(env.task.continuous, env.task.action_parts)))
-    random, _, lucky = mean_interval(chance)
+    random, _, random_high = mean_interval(chance)
     gain = last["return"] - random
-    if last["return"] <= lucky:
+    if last["return"] <= random_high:
         yield f"The team does no better than random play, which earns {random:.3g}."
     elif (rise := _late_rise(rows)) > SMALL * gain:
         yield (
             f"The return was still rising, by {rise:.3g} over the last third. Try more --frames."
         )
-    if not talks:
+    if not has_channel:
         return
     targeted = config.gate.rate is not None or config.gate.bits is not None
     if last["send_rate"] < RARE and not targeted:
         yield f"The gates have closed: the send rate is {last['send_rate']:.1%}."
-    elif last["return"] > lucky and not policy.graph.lasting:
+    elif last["return"] > random_high and not policy.graph.lasting:
         everyone = torch.ones(env.n_agents, dtype=torch.bool, device=env.device)
         tapped = Tapped(copy.deepcopy(policy), everyone)
         intact = played(tapped)

@@ -28,7 +28,14 @@ _RENAMED_IF_BUILT_IN = {r"\.drive(?=\.)": ".project"}
 
 
 class RunFolder(Folder):
-    """Where one run is stored. Reading it runs nothing that it holds or names."""
+    """The files of the run stored at `path`. Reading them runs no code that they hold or name.
+
+    Attributes:
+        config: The path of `config.json`, with every setting.
+        metrics: The path of `metrics.csv`, with a row for each evaluation.
+        summary: The path of `summary.json`, with the last evaluation.
+        checkpoint: The path of `checkpoint/state.npz`.
+    """
 
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
@@ -41,6 +48,7 @@ class RunFolder(Folder):
         self.checkpoint = self.path / "checkpoint" / "state.npz"
 
     def require_free(self) -> None:
+        """Raise an `InputError` unless a new run can be stored here."""
         if not self.is_free():
             hint = ", or continue that run with `commrl resume`" if self.config.exists() else ""
             raise InputError(f"{self.path} is already in use; choose another --out{hint}")
@@ -48,7 +56,7 @@ class RunFolder(Folder):
     def write_config(
         self, config: Config, recipe: str | None, summary: Mapping[str, Any] | None = None
     ) -> None:
-        """With a `summary`, both files change or neither does."""
+        """Write `config.json` and any `summary`. Both files change, or neither does."""
         record = {"format": FORMAT, "recipe": recipe, "settings": as_record(config)}
         files = {self.summary: as_json(summary)} if summary else {}
         write_together(files | {self.config: as_json(record | {"versions": versions()})})
@@ -66,12 +74,13 @@ class RunFolder(Folder):
             raise InputError(f"{self.config} is damaged or is not commrl's ({error!r})") from None
 
     def keep_recipe(self, file: Path) -> None:
+        """Copy the user's recipe into the folder, unless it has a copy."""
         if not self.recipe.exists():
             with replacing(self.recipe) as copy:
                 copy.write(file.read_bytes())
 
     def require_recipe(self, file: Path) -> None:
-        """Old weights under new code would give wrong scores with no error."""
+        """Refuse code other than the run's: old weights would score wrongly with no error."""
         if self.recipe.is_file() and file.is_file() and code_of(file) != code_of(self.recipe):
             raise InputError(
                 f"{file} is not the code that {self.path} was made with. If you trust the run, "
@@ -79,11 +88,13 @@ class RunFolder(Folder):
             )
 
     def write_checkpoint(self, state: Mapping[str, Any]) -> None:
+        """Replace the checkpoint in one rename, with nested tensors, numbers and text."""
         self.checkpoint.parent.mkdir(exist_ok=True)
         with replacing(self.checkpoint) as file:
             archive.write(file, state)
 
     def read_checkpoint(self, only: Collection[str] | None = None) -> dict[str, Any]:
+        """The checkpoint's entries, or `only` some such as "policy", on the CPU."""
         if not self.checkpoint.is_file():
             raise InputError(f"{self.path} has no checkpoint")
         state = archive.read(self.checkpoint, only)
@@ -107,6 +118,7 @@ class RunFolder(Folder):
         return rows[-1]["greedy"] if rows and "greedy" in rows[-1] else self.read_config()[0].greedy
 
     def write_metrics(self, rows: Sequence[Mapping[str, Any]]) -> None:
+        """Replace `metrics.csv` with these rows."""
         rows = list(map(as_numbers, rows))
         text = io.StringIO()
         writer = csv.DictWriter(text, list(dict.fromkeys(name for row in rows for name in row)))
@@ -116,6 +128,7 @@ class RunFolder(Folder):
             file.write(text.getvalue().encode())
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
+        """Replace `summary.json`."""
         write_json(self.summary, summary)
 
 
@@ -132,7 +145,7 @@ def stored_settings(record: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def config_from(settings: Mapping[str, Any]) -> Config:
-    """From every setting's value, with no regard to today's tuned defaults."""
+    """A `Config` from stored values of every setting, ignoring the current tuned defaults."""
     rest = flatten(settings)
     return override(untuned({name: rest.pop(name) for name in names.IDENTITY}), rest)
 

@@ -38,11 +38,11 @@ class History:
         self.rows: list[dict[str, Any]] = []
         self.findings: list[str] = []  # on the last evaluation
         self.training = Tally()  # since the last row
-        # The policy's values that evaluation replaces; None while it has yet to settle them.
+        # Thresholds as refitted for the last evaluation, by state_dict name; None until then.
         self.settled: dict[str, Tensor] | None = None
         self._earlier: Clocks = (0.0, 0.0)
         self._frames_at_start = 0
-        self._drawn = 0  # rows in the curves
+        self._drawn = 0  # how many rows `curves.png` shows
 
     @property
     def finished(self) -> bool:

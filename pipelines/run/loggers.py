@@ -15,7 +15,7 @@ from commrl.pipelines.run.folder import as_numbers
 
 
 class Loggers:
-    """Those that the settings ask for. `group` names a study's runs that differ only in seed."""
+    """The loggers that the settings ask for. `group` joins runs that differ only in seed."""
 
     def __init__(self, config: Config, group: str | None) -> None:
         self._config, self._group = config, group
@@ -28,7 +28,7 @@ class Loggers:
 
     @contextmanager
     def opened(self, folder: Path, run_id: str) -> Iterator[None]:
-        """A resumed run keeps its `run_id`."""
+        """Open the loggers. A resumed run keeps its `run_id`, and so continues in W&B."""
         with ExitStack() as stack:
             if self._tensorboard:
                 from torchrl.record.loggers import TensorboardLogger

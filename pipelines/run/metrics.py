@@ -60,14 +60,14 @@ def returns(episodes: TensorDictBase) -> Tensor:
 
 
 def earnings(episodes: TensorDictBase) -> Tensor:
-    """The same for each agent: [episodes, N, 1]."""
+    """For each episode that ended, each agent's summed reward: `[episodes, N, 1]`."""
     if is_window(episodes):
         return episodes[keys.EARNED][episodes[keys.ENDED].squeeze(-1)]
     return (episodes[keys.after(keys.REWARD)] * episodes[keys.VALID].unsqueeze(-1)).sum(1)
 
 
 def judged_return(scores: Mapping[str, Any]) -> float:
-    """With liars, the honest agents' alone."""
+    """The return that a run is judged by: with liars, that of the honest agents alone."""
     return scores.get("honest_return", scores["return"])
 
 
@@ -109,8 +109,10 @@ def _of_steps(episodes: TensorDictBase) -> dict[str, tuple[Tensor, Tensor]]:
         figures["importance"] = (importance * acted, acted)
     if (synchrony := episodes.get(keys.SYNCHRONY, None)) is not None:
         figures["true_reports"] = figures["send_rate"]
-        paid, steps = (synchrony * acted).sum((0, 1)), acted.sum((0, 1))
-        figures |= {f"synchrony/{i}": (paid[i], steps[i]) for i in range(len(paid))}
+        total_synchrony, steps = (synchrony * acted).sum((0, 1)), acted.sum((0, 1))
+        figures |= {
+            f"synchrony/{i}": (total_synchrony[i], steps[i]) for i in range(len(total_synchrony))
+        }
     liar = episodes.get(keys.LIAR, None)
     if liar is not None:
         figures["honest_send_rate"] = (figures["send_rate"][0] * ~liar, acted & ~liar)

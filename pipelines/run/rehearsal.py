@@ -1,4 +1,4 @@
-"""A run that stores nothing, and stops as soon as it knows which settings it reads."""
+"""A dry run, which stores nothing and stops as soon as it knows which settings it reads."""
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
@@ -18,8 +18,8 @@ from commrl.pipelines.run.run import Run
 STEPS = 4  # of each episode
 
 
-class _Known(BaseException):
-    """Leaves the recipe's loop, whatever errors it catches."""
+class _Done(BaseException):
+    """Leaves the recipe's loop. It is no `Exception`, so that a recipe cannot swallow it."""
 
 
 class _Rehearsal(Run):
@@ -34,9 +34,9 @@ class _Rehearsal(Run):
         while self.reads.unread:
             frames = self.history.frames
             yield from self._iteration(batches, objects)
-            if self._judged(frames):
+            if self._can_check_reads(frames):
                 break
-        raise _Known
+        raise _Done
 
 
 def unread_in_training(
@@ -50,7 +50,7 @@ def unread_in_training(
     on_cpu = override(config, {"device": "cpu"})
     with using_threads(1), seeding.borrowed_generators():
         run = _Rehearsal(on_cpu, parts, folder, resume=True, given=given, quiet=True)
-        with suppress(_Known), run:
+        with suppress(_Done), run:
             if run.reads.unread:
                 train(run)
     return run.reads.unread

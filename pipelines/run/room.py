@@ -15,7 +15,7 @@ from commrl.pipelines.policy import Policy
 def require_room_to_learn(config: Config, env: TaskEnv, width: int) -> None:
     """Refuse a batch that surely cannot fit.
 
-    A step keeps three copies of what it shows, and at least 12 × `width` floats an agent.
+    Each step holds three copies of the task's outputs, and 12 × `width` floats or more per agent.
     """
     steps = env.rows_kept(config.train.max_steps)
     episode, seen = 4 * steps * env.n_agents * width, 3 * steps * env.step_bytes
@@ -29,10 +29,11 @@ def held_values(policy: Policy, env: TaskEnv) -> int:
     """Roughly, the values that one agent holds in a step and that `model.width` does not bound."""
     graph = policy.graph
     carried = sum(graph.widths[s] for s, key in graph.carried.items() if key not in graph.lasting)
-    return carried + env.n_agents * policy.writes(MATCH) + _heard_values(policy, env)
+    attention = env.n_agents if policy.writes(MATCH) else 0
+    return carried + attention + _received_values(policy, env)
 
 
-def _heard_values(policy: Policy, env: TaskEnv) -> int:
+def _received_values(policy: Policy, env: TaskEnv) -> int:
     """The values that one agent holds of an exchange, if each receiver has its own packets."""
     modules = list(policy.modules())
     if not any(

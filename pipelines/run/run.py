@@ -1,4 +1,4 @@
-"""The frame around a recipe's training loop."""
+"""What surrounds a recipe's training loop: counting, evaluating, saving and resuming."""
 
 import math
 import shlex
@@ -40,11 +40,28 @@ from commrl.pipelines.stopping import Interrupted, StopRequest
 
 
 class Run:
-    """Gives a recipe its env and policy, then counts, evaluates, saves and resumes around its loop.
+    """A training run, as a recipe's `train(run)` sees it.
 
-    Use it as a context manager. Bad settings leave no folder behind, and that includes any of
-    those `given` that nothing has read by the first update. After `seconds` it saves and stops,
-    as on a signal.
+    It builds the env and the policy. Around the loop over `collections`, it counts frames,
+    evaluates, saves and resumes. Use it as a context manager; `api.train` does. Bad settings leave
+    no folder behind.
+
+    Args:
+        config: The run's settings.
+        parts: The method's `parts(config, env)`.
+        folder: Where the run is stored.
+        resume: Continue the run in `folder`, which otherwise must be new or empty.
+        recipe: The name of the user's recipe file, if there is one.
+        given: Names of settings that are refused if nothing has read them by the first update.
+        group: The W&B group of a study's runs that differ only in seed.
+        quiet: Show no progress.
+        started: The wall and CPU clocks at which its time starts to count; by default, now.
+        seconds: Save and stop after this long, as on a signal.
+
+    Attributes:
+        config: The run's settings.
+        env: The batch of training environments.
+        policy: The team's policy, with its link.
     """
 
     def __init__(
@@ -107,7 +124,8 @@ class Run:
             kept = f"The last checkpoint is kept in {self.folder.path}."
             raise TaskError(f"{error}. {kept}") from error.__cause__
         if isinstance(error, DivergedError):
-            own = "Check your parts for 0 / 0, as when nothing is delivered. " * bool(self._recipe)
+            hint = "Check your parts for 0 / 0, as when nothing is delivered. "
+            own = hint if self._recipe else ""
             raise DivergedError(
                 f"{error} after {self.history.frames:,} frames. The last good checkpoint is kept "
                 f"in {self.folder.path}. {own}A lower --optim.lr or --train.reward-scale may help."
@@ -119,10 +137,18 @@ class Run:
             self.history.training.add(name, float(figure))
 
     def collections(self, collector: Any, **stateful: Any) -> Iterator[TensorDictBase]:
-        """Yield the collector's episodes until the frame budget is spent.
+        """Yield the collector's batches, `[B, T + 1]`, until the frame budget is spent.
 
-        Name in `stateful` all else that changes as training goes on. Each is checkpointed, and
-        told the share of the schedule that has passed if it, or a submodule, has `set_progress`.
+        With `train.normalise_rewards`, their rewards are scaled.
+
+        Args:
+            collector: An `EpisodeCollector` on `run.env` and `run.policy`.
+            **stateful: All else that changes in training, such as the loss, the updater and a
+                buffer. Each is checkpointed through `state_dict` and `load_state_dict`. If it or
+                a submodule has `set_progress`, that gets the share of the schedule that has passed.
+
+        Raises:
+            Interrupted: If a signal or the deadline stopped the run, once it has been saved.
         """
         history, stack = self.history, self._stack
         objects = self._objects(collector, stateful)
@@ -138,7 +164,7 @@ class Run:
             frames = history.frames
             try:
                 yield from self._iteration(batches, objects)
-                if self._judged(frames) and (unread := self.reads.unread):
+                if self._can_check_reads(frames) and (unread := self.reads.unread):
                     raise UnreadError(unread, self._title)
                 if self._scoring.is_due(frames, history.frames):
                     self._evaluate(objects.get("lasting"))
@@ -164,6 +190,7 @@ class Run:
             )
 
     def summary(self) -> dict[str, Any]:
+        """The finished run's last evaluation and the time that it took, as in `summary.json`."""
         if not self.history.finished:
             raise CommrlError("the recipe's train() returned before run.collections() ended")
         return self.history.summary()
@@ -204,12 +231,12 @@ class Run:
     def _iteration(self, batches: Any, objects: Mapping[str, Any]) -> Iterator[TensorDictBase]:
         """Collect, let the recipe learn, and count."""
         history, liars, fusion = self.history, self.config.liars, self.policy.fusion
-        progress, warmth = starting.progress(self.config, history.frames)
+        progress, lr_scale = starting.progress(self.config, history.frames)
         for item in self._scheduled:
             if isinstance(item, Updater):
-                item.warmth = warmth
+                item.lr_scale = lr_scale
             item.set_progress(progress)
-        # The first is never compiled, so that a fault in the settings or the code shows at once.
+        # The first iteration is never compiled, so that bad settings or code fail at once.
         if first := not history.frames:
             self.policy.fusion = None
         try:
@@ -235,8 +262,8 @@ class Run:
         history.training.add_episodes(episodes)
         self._display.advance(history.frames)
 
-    def _judged(self, frames_before: int) -> bool:
-        """True once: when `reads` has had its chance, at the first update or evaluation."""
+    def _can_check_reads(self, frames_before: int) -> bool:
+        """True once, at the first update or evaluation: by then each setting must be read."""
         if self._first_weights is None:
             return False
         due = self._scoring.is_due(frames_before, self.history.frames)

@@ -59,11 +59,11 @@ class Scoring:
 
     @contextmanager
     def _settled(self, config: Config) -> Iterator[None]:
-        """Inside, gates and defences are as evaluation has them."""
+        """Inside, gates and defences are refitted for evaluation. Training's come back after."""
         policy, env = self._policy, self._env
         trained = {name: value.clone() for name, value in policy.state_dict().items()}
         try:
-            if not config.liars.frozen_team:  # which was settled as it was loaded
+            if not config.liars.frozen_team:  # a frozen team was refitted as it was loaded
                 with policy.evaluating():
                     fit_gates(policy, config, env)
                 vet(policy, config, env, self._parts, config.env)

@@ -18,7 +18,7 @@ from commrl.envs.tasks.base import Task
 from commrl.pipelines.config import Config
 
 TRAINING_ENV, TRAINING_POLICY = range(2)
-# Each of these seeds a task, and the number after it seeds the policy.
+# Each of these streams seeds a task, and the next number seeds the policy that plays it.
 EVALUATION, REHEARSAL, CALIBRATION, MODE, GATES, HEALTHY = range(2, 14, 2)
 
 
@@ -60,7 +60,7 @@ def _fault(config: Config, task: Task) -> Fault | None:
 
 @contextmanager
 def borrowed_generators() -> Iterator[None]:
-    """Put the global generators back afterwards."""
+    """Restore the global random generators on leaving."""
     saved = GlobalRNGState().state_dict()
     try:
         yield

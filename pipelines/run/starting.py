@@ -1,4 +1,4 @@
-"""A run that starts from a trained team, and must not undo it with a beginner's steps."""
+"""Fine-tuning: a run that starts from a trained team, gently enough not to undo its training."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,7 +11,7 @@ from commrl.core.settings import as_record, flatten
 from commrl.pipelines.config import Config
 from commrl.pipelines.run.folder import RunFolder
 
-# Its schedules begin this far along: little exploring, a lower rate, and the end of any curriculum.
+# Its schedules begin this far along: little exploration, a lower learning rate, no curriculum.
 FIRST_PROGRESS = 0.75
 WARM_UP = 0.2  # share of its schedule over which the rate rises from 0
 _SHAPING = ("model.", "message.", "gate.", "receiver.", "novelty.", "gin.", "own.", "train.guess_")
@@ -30,7 +30,7 @@ def inherited(folder: RunFolder, method: str) -> dict[str, Any]:
 
 @unrecorded()
 def progress(config: Config, frames: int) -> tuple[float, float]:
-    """How far along the schedules are, and the share of its rate that an updater takes."""
+    """How far along the schedules are, and the warm-up's factor on the learning rate."""
     share = min(1.0, frames / config.schedule_frames)
     if config.init is None:
         return share, 1.0
@@ -40,7 +40,7 @@ def progress(config: Config, frames: int) -> tuple[float, float]:
 def for_team_size(
     saved: Mapping[str, Tensor], fresh: Mapping[str, Tensor], before: int, now: int
 ) -> dict[str, Tensor]:
-    """Where each agent has a row of its own, newcomers take those of the first agents again."""
+    """Resize weights that have a row for each agent. Added agents copy the first ones' rows."""
 
     def resized(name: str, value: Tensor) -> Tensor:
         wanted = fresh.get(name, value).shape

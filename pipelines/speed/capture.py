@@ -47,24 +47,24 @@ class Captured:
         self._graphs[shapes] = None
         return self._function(inputs)
 
-    def _record(self, shapes: Any, places: list[Tensor], nesting: Any) -> Any:
+    def _record(self, shapes: Any, static_inputs: list[Tensor], nesting: Any) -> Any:
         def call() -> Any:
-            return self._function(tree_unflatten(places, nesting))
+            return self._function(tree_unflatten(static_inputs, nesting))
 
-        device = places[0].device
+        device = static_inputs[0].device
         generators = [_default_generator(device), *self._generators]
         first = [generator.get_state() for generator in generators]
-        with _apart(device) as waits, watching() as watch:
+        with _side_stream(device) as waits, watching() as watch:
             call()
 
         def rewind() -> None:
             watch.undo()
             list(map(Generator.set_state, generators, first))
 
-        # Watching changes the rounding of some operations, so the right result takes one more call.
+        # Watching changes the rounding of some operations, so the reference takes one more call.
         rewind()
         results, changed = tree_map(torch.clone, call()), [x for x, _ in watch.before]
-        right = [*tree_leaves(results), *(x.clone() for x in changed)]
+        expected = [*tree_leaves(results), *(x.clone() for x in changed)]
         last = [generator.get_state() for generator in generators]
         self._recordings += 1
         fault = "reads a tensor's values in Python" if watch.reads or waits else ""
@@ -76,14 +76,14 @@ class Captured:
                 replay = record(call, device, self._generators)
                 rewind()
                 replayed = tree_map(torch.clone, replay())
-                if all(map(_agree, [*tree_leaves(replayed), *changed], right)):
-                    self._graphs[shapes] = places, replay
+                if all(map(_agree, [*tree_leaves(replayed), *changed], expected)):
+                    self._graphs[shapes] = static_inputs, replay
                     return replayed
                 fault = "gave another result as a graph"
             except RuntimeError as error:
                 fault = f"could not be recorded ({str(error).strip().splitlines()[0]})"
             with torch.inference_mode():
-                list(map(Tensor.copy_, changed, right[len(right) - len(changed) :]))
+                list(map(Tensor.copy_, changed, expected[len(expected) - len(changed) :]))
             list(map(Generator.set_state, generators, last))
         say_once(f"{self._name} runs without a CUDA graph, which is slower: it {fault}")
         self.active = False
@@ -120,8 +120,8 @@ def _default_generator(device: torch.device) -> Generator:
 
 
 @contextmanager
-def _apart(device: torch.device) -> Iterator[list[Any]]:
-    """On a stream of its own, as CUDA asks before a recording. Yields the host's waits."""
+def _side_stream(device: torch.device) -> Iterator[list[Any]]:
+    """Warm up on a side stream, as CUDA requires. Yields a list of any synchronisations."""
     waits: list[Any] = []
     if device.type != "cuda":
         yield waits
@@ -138,8 +138,8 @@ def _apart(device: torch.device) -> Iterator[list[Any]]:
     waits += [x for x in said or () if "called a synchronizing" in str(x.message)]
 
 
-def _agree(ours: Tensor, right: Tensor) -> bool:
+def _agree(ours: Tensor, expected: Tensor) -> bool:
     """The same kernels ran, so only the order of a sum may differ."""
-    if not right.is_floating_point():
-        return ours.equal(right)
-    return torch.allclose(ours, right, rtol=1e-3, atol=1e-4, equal_nan=True)
+    if not expected.is_floating_point():
+        return ours.equal(expected)
+    return torch.allclose(ours, expected, rtol=1e-3, atol=1e-4, equal_nan=True)

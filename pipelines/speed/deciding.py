@@ -23,7 +23,7 @@ WIDE = 128  # below this width of memory, bfloat16 is no faster
 
 
 def fusion_for(policy: Policy, config: Config, env: TaskEnv) -> Fusion | None:
-    """It follows from the settings and the machine, never from what is cached."""
+    """The run's compiled steps, or None. Settings and machine decide, never the cache."""
     wanted, cpu = config.train.compile, env.device.type == "cpu"
     if wanted is None:
         steps = config.schedule_frames * env.n_agents * _passes(config)
@@ -35,10 +35,10 @@ def fusion_for(policy: Policy, config: Config, env: TaskEnv) -> Fusion | None:
     if not has_compiler():
         say_once("Running uncompiled, which is slower: there is no C++ compiler")
         return None
-    halved = precision == "bfloat16" or (precision == "auto" and config.model.width >= WIDE)
+    wants_bfloat16 = precision == "bfloat16" or (precision == "auto" and config.model.width >= WIDE)
     observation = env.observation_spec[keys.OBSERVATION].zero()
     facts = Facts(
-        dtype=torch.bfloat16 if cpu and halved and has_bfloat16() else torch.float32,
+        dtype=torch.bfloat16 if cpu and wants_bfloat16 and has_bfloat16() else torch.float32,
         agents=env.n_agents,
         obs_size=env.obs_size,
         compact=not isinstance(observation, Tensor),

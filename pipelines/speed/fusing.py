@@ -35,7 +35,7 @@ class _Products(TorchFunctionMode):
     ) -> None:
         super().__init__()
         self._dtype, self._needed, self._keep = dtype, needed, keep
-        self._numbered: dict[int, tuple[int, Tensor]] = {}  # by id, which holding it keeps valid
+        self._numbered: dict[int, tuple[int, Tensor]] = {}  # by id; kept so that no id is reused
         self._count = 0
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -55,7 +55,7 @@ class _Products(TorchFunctionMode):
         return result
 
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        if len(weight) == 1:  # it then fuses with its neighbours
+        if len(weight) == 1:  # as an element-wise sum, this layer fuses with its neighbours
             product = (input * weight[0]).sum(-1, keepdim=True)
             return product if bias is None else product + bias
         dtype = self._dtype if min(weight.shape) >= WIDE else input.dtype
@@ -86,7 +86,7 @@ class Fused:
         self._needed: set[int] = set()
 
     def forward(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        """The module's outputs, and then what it kept."""
+        """The module's outputs, followed by the products that `backward` takes as `known`."""
         tensors = (*inputs, *self.weights)
         if None not in self._kernels:
             with (
@@ -138,7 +138,7 @@ class Fused:
             known = iter(tensors[count:-outputs])
             with torch.enable_grad():
                 with _Products(
-                    self._dtype, self._needed, lambda x: _Recalled.apply(x, next(known))
+                    self._dtype, self._needed, lambda x: _UseSaved.apply(x, next(known))
                 ):
                     results = self._call(given)
                 pairs = zip(results, tensors[-outputs:], strict=True)
@@ -166,7 +166,7 @@ class Fused:
 def _kernel(
     name: str, function: Function, examples: list[Tensor], axes: Axes, real: Sequence[Tensor]
 ) -> Function:
-    """Known on disk by the operations that it traces to, so no edit can leave it stale."""
+    """Compile `function`. Its cache key is its traced operations, so it is never stale."""
 
     def traced(mode: Any) -> Any:
         return make_fx(lambda tensors: function(*tensors), tracing_mode=mode)(examples)
@@ -186,7 +186,7 @@ def _kernel(
 
 
 def _agree(fast: Function, plain: Function, tensors: Sequence[Tensor]) -> bool:
-    """Loosely, since rounding may tip a choice or two. A compiler's fault is rarely subtle."""
+    """Compare loosely: rounding may flip an argmax, and a miscompilation is rarely subtle."""
     results = []
     for function in (fast, plain):
         with same_draws(tensors[0].device):
@@ -194,7 +194,7 @@ def _agree(fast: Function, plain: Function, tensors: Sequence[Tensor]) -> bool:
     for ours, right in zip(*results, strict=True):
         if not ours.isfinite().equal(right.isfinite()):
             return False
-        sizeable = right.abs() < 1e8  # and not the mark of an illegal action
+        sizeable = right.abs() < 1e8  # leaves out the scores of illegal actions
         if sizeable.any():
             far = (ours - right).abs() > 0.05 * right[sizeable].abs().max() + 1e-6
             if (sizeable & far).sum() > 1 + sizeable.sum() / 10:
@@ -202,7 +202,7 @@ def _agree(fast: Function, plain: Function, tensors: Sequence[Tensor]) -> bool:
     return True
 
 
-class _Recalled(torch.autograd.Function):
+class _UseSaved(torch.autograd.Function):
     """The value of `known` with the gradient of `computed`, which the compiler then leaves out."""
 
     @staticmethod

@@ -22,7 +22,7 @@ from commrl.pipelines.speed.steadiness import Steadiness
 # From this many agents in a batch's step, a compiled loop takes in the layers around it.
 WHOLE_FROM = 200
 _INIT = ("fusion", "is_init")
-_FEW = ({keys.ACTION_MEAN}, {keys.ACTION, keys.ACTION_MASK})
+_NARROW_READS = ({keys.ACTION_MEAN}, {keys.ACTION, keys.ACTION_MASK})
 
 
 @dataclass(frozen=True)
@@ -39,13 +39,13 @@ class Facts:
 
     @property
     def looks_up(self) -> bool:
-        """Whether the first layers look rows up, which torch's own kernels do best."""
+        """Whether the first layers are sparse look-ups, which are faster left uncompiled."""
         return self.compact and self.obs_size > DENSE_UP_TO
 
     def graph(self, graph: Graph, dense: Collection[Node] = ()) -> Graph:
         once = [node for node in graph.nodes if self.shared.issuperset(node.reads)]
-        # Gathering a few values each gains nothing, and trips the compiler.
-        narrow = [node for node in graph.nodes if any(few <= set(node.reads) for few in _FEW)]
+        # Skipping the dead gains nothing for nodes this narrow, and the compiler fails on it.
+        narrow = [node for node in graph.nodes if any(x <= set(node.reads) for x in _NARROW_READS)]
         return living_only(graph, [*dense, *once, *narrow]) if self.deaths else graph
 
     def seen(self, observation: Any) -> Any:
@@ -112,7 +112,8 @@ class Step(nn.Module):
         written = {slot for node in nodes for slot in node.writes}
         read = dict.fromkeys([*(slot for node in nodes for slot in node.reads), *self._next])
         self.given = [slot for slot in read if slot not in written and slot not in carried]
-        self.given += [_INIT] * facts.births
+        if facts.births:
+            self.given.append(_INIT)
         self._widest = products.widest(self)
         axes = ["rows" if is_living(slot) else "steps" for slot in (*carried, *self.given)]
         self.fused = Fused(self, axes, facts.dtype)
@@ -137,7 +138,7 @@ class Step(nn.Module):
         return products.OneDNN(rows * self._widest >= products.LARGE)
 
 
-def _looking(nodes: Sequence[Node], facts: Facts) -> list[Node]:
+def _lookup_nodes(nodes: Sequence[Node], facts: Facts) -> list[Node]:
     seen = {keys.OBSERVATION, living(keys.OBSERVATION)} if facts.looks_up else set()
     return [node for node in nodes if not seen.isdisjoint(node.reads)]
 
@@ -158,13 +159,13 @@ class FusedActing:
     def __init__(
         self, graph: Graph, held: list[Key], facts: Facts, unsteady: Collection[nn.Module]
     ) -> None:
-        # From the head that masks, all runs for the dead too, so that their actions are legal.
+        # The masking head and all after it run for the dead too, so that their actions are legal.
         masking = [node for node in graph.nodes if keys.ACTION_MASK in node.reads]
         masked = [slot for node in masking for slot in node.writes]
         graph = facts.graph(graph, [*masking, *_following(graph.nodes, masked)])
         nodes = graph.sources([*held, *graph.carried.values()], replay=False, across_steps=False)
         # What cannot be compiled runs first if it needs no state, and else last.
-        plain = [node for node in nodes if node.module in unsteady] + _looking(nodes, facts)
+        plain = [node for node in nodes if node.module in unsteady] + _lookup_nodes(nodes, facts)
         stateless = set(nodes) - _following(nodes, graph.carried)
         first = [slot for node in plain if node in stateless for slot in node.writes]
         self._early = graph.sources(first, replay=False, across_steps=False)
@@ -212,7 +213,8 @@ class FusedActing:
 class FusedUnroll:
     """`Unroll` with a compiled loop. If `whole`, all that leads to or from the state is in it.
 
-    Many rows then stay in the cache from layer to layer. Few rows would not repay the calls.
+    With many rows, that keeps them in the CPU's cache between layers. With few, the extra calls
+    would cost more than it saves.
     """
 
     def __init__(self, graph: Graph, wanted: Sequence[Key], facts: Facts, whole: bool) -> None:
@@ -225,8 +227,8 @@ class FusedUnroll:
             return
         recurrent = [slot for node in (*plan.loop, *plan.after) for slot in node.writes]
         inside = graph.sources(recurrent, replay=True, across_steps=True)
-        looking = _looking(inside, facts)
-        inside = [node for node in inside if node not in looking]
+        lookups = _lookup_nodes(inside, facts)
+        inside = [node for node in inside if node not in lookups]
         made = [slot for slot in wanted if any(slot in node.writes for node in inside)]
         self._step = Step(graph, inside, list(plan.carried), made, facts)
         outside = [*self._step.given, *(slot for slot in wanted if slot not in made)]

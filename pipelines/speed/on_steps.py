@@ -14,7 +14,7 @@ from commrl.pipelines.speed.scanning import Scan
 BLOCK = 256  # steps in a call: few enough to stay in the cache, and of one shape
 
 
-class _Listing(nn.Module):
+class _ReturnsList(nn.Module):
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
         self.module = module
@@ -24,7 +24,7 @@ class _Listing(nn.Module):
 
 
 class OnSteps:
-    """Compiled on a CPU, if the policy is and they are ours."""
+    """Calls a mixer or critic on packed steps. A built-in one is compiled if the policy is."""
 
     def __init__(self, policy: Policy) -> None:
         self._policy, self._fused = policy, dict[nn.Module, Fused]()
@@ -38,7 +38,7 @@ class OnSteps:
                 return module(*inputs)
         if module not in self._fused:
             axes = ["steps"] * len(inputs)
-            self._fused[module] = Fused(_Listing(module), axes, fusion.facts.dtype)
+            self._fused[module] = Fused(_ReturnsList(module), axes, fusion.facts.dtype)
         sizes = [BLOCK] * (count // BLOCK - 1)
         sizes += [rounded_up(left := count - sum(sizes), 2 * BLOCK + 1)]
         if extra := sizes[-1] - left:

@@ -1,4 +1,4 @@
-"""A fused step over time, and back. Autograd's bookkeeping would cost as much as the steps."""
+"""A compiled step looped over time, forward and backward, without autograd's overhead per step."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager

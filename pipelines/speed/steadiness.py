@@ -20,7 +20,7 @@ _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.
 
 
 class Steadiness:
-    """A part that proves unsteady once is never trusted again, and the run names it."""
+    """Finds the `unsteady` parts. Once found, a part stays uncompiled, and the run says why."""
 
     def __init__(self) -> None:
         self.unsteady: set[nn.Module] = set()

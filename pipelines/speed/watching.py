@@ -47,7 +47,7 @@ class Watch(TorchDispatchMode):
 
 
 class _Conversions(TorchFunctionMode):
-    """These read a tensor without running an operation."""
+    """Catches `tolist` and `numpy`, which read a tensor without dispatching an operation."""
 
     def __init__(self, watch: Watch) -> None:
         super().__init__()
@@ -78,7 +78,7 @@ def _reads(func: Any, args: Any) -> bool:
 
 
 def attributes(thing: Any) -> list[Any]:
-    """The Python values that it and its modules hold, and which tensors: what tracing fixes."""
+    """What tracing takes as constant: the Python values in `thing`, and its tensors' ids."""
     facts: list[Any] = []
     for module in thing.modules() if isinstance(thing, nn.Module) else [thing]:
         if isinstance(module, nn.Module):

@@ -26,6 +26,8 @@ Files = dict[str, bytes]
 
 
 class RayPool:
+    """Runs jobs on the Ray cluster at `address`, in slices of `SLICE_SECONDS`."""
+
     def __init__(
         self, work: Work, home: Path, size: int | None, address: str, device: str, threads: int
     ) -> None:
@@ -57,7 +59,7 @@ class RayPool:
         return self._limit or self._capacity() + 1
 
     def _capacity(self) -> int:
-        """A run must fit on one node."""
+        """How many runs the cluster can hold at once. Each must fit on one node."""
         return sum(
             int(min(node["Resources"].get(k, 0) // need for k, need in self._needs.items() if need))
             for node in self._ray.nodes()
@@ -97,7 +99,7 @@ class RayPool:
 
 
 def _require_listener(address: str) -> None:
-    """Ray itself would retry a wrong address for minutes."""
+    """Fail at once on a wrong address, which Ray itself would retry for minutes."""
     if address == "auto":
         return
     host, _, port = address.removeprefix("ray://").rpartition(":")

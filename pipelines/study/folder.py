@@ -19,9 +19,9 @@ def stress_name(setting: str, value: Any) -> str:
 def current_stress(run: Path, frames: int, settings: Mapping[str, Any]) -> dict[str, Any]:
     """The scores under stress that were measured on the checkpoint at these `frames`."""
     # Format 1 did not record them, so its scores hold only if the run was never extended.
-    unsaid = frames if settings["train.schedule_frames"] in (settings["frames"], None) else None
+    assumed = frames if settings["train.schedule_frames"] in (settings["frames"], None) else None
     measured = read_json(run / STRESS).items()
-    return {name: x for name, x in measured if x.get("frames", unsaid) == frames}
+    return {name: x for name, x in measured if x.get("frames", assumed) == frames}
 
 
 def variants_of(name: str, labels: Iterable[str]) -> list[str]:

@@ -30,10 +30,14 @@ def devices_for(device: str) -> list[str]:
 def default_workers(threads: int, devices: Sequence[str]) -> int:
     """As many as the cores, the memory and any GPUs allow."""
     limits = [usable_cores() // threads, free_memory() // BYTES_PER_WORKER]
-    return max(1, min(limits + [WORKERS_PER_GPU * len(devices)] * ("cpu" not in devices)))
+    if "cpu" not in devices:
+        limits.append(WORKERS_PER_GPU * len(devices))
+    return max(1, min(limits))
 
 
 class LocalPool:
+    """Runs up to `size` jobs at once, each in a new process on the least busy device."""
+
     def __init__(self, work: Work, home: Path, size: int, devices: Sequence[str]) -> None:
         self.size, self._work, self._home, self._devices = size, work, home, devices
         self._running: dict[Any, tuple[Job, Any, str]] = {}
@@ -55,14 +59,15 @@ class LocalPool:
         process = self._context.Process(target=_serve, args=arguments)
         process.start()
         reply.close()
-        # Its pipe tells when it ends. The fork server would too, but a job's SIGTERM kills that.
+        # Wait on the pipe, not the process: a SIGTERM to the whole job also kills the fork
+        # server, which would have reported the exit.
         self._running[answer] = (job, process, device)
 
     def wait(self, seconds: float) -> list[tuple[Job, Outcome]]:
         ended = []
         for answer in wait(list(self._running), seconds):
             job, process, _ = self._running.pop(answer)
-            outcome = _last_word(answer)
+            outcome = _receive_outcome(answer)
             process.join()
             ended.append(
                 (job, outcome or Outcome("died", f"its process ended with {process.exitcode}"))
@@ -76,11 +81,11 @@ class LocalPool:
                 with suppress(ProcessLookupError):
                     os.kill(process.pid, signal.SIGTERM)
         for answer, (_, process, _) in self._running.items():
-            _last_word(answer)
+            _receive_outcome(answer)
             process.join()
 
 
-def _last_word(answer: Any) -> Outcome | None:
+def _receive_outcome(answer: Any) -> Outcome | None:
     try:
         return answer.recv()
     except EOFError:

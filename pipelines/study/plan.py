@@ -34,7 +34,7 @@ _PLACEMENT = ("device", "threads")
 
 @dataclass(frozen=True)
 class Job:
-    """One run of a study. `label` names what is compared, and `arena` where."""
+    """One run of a study. `label` names the method's variant, and `arena` the task's."""
 
     label: str
     arena: str
@@ -152,8 +152,8 @@ def _study(content: Mapping[str, Any], home: Path, unread: Unread, folder: Path 
             if variants.setdefault((job.label, job.arena), job) != job:
                 raise InputError(f"{job.label!r} on {job.arena!r} has two meanings; rename one")
     for entry in (whole, *methods, *tasks):
-        if idle := entry.given - entry.read:
-            raise UnreadError(idle, "the study" if entry is whole else entry.name)
+        if ignored := entry.given - entry.read:
+            raise UnreadError(ignored, "the study" if entry is whole else entry.name)
     labels = list(dict.fromkeys(label for label, _ in variants))
     baseline = content.get("baseline")
     if baseline is not None and not variants_of(str(baseline), labels):
@@ -208,14 +208,14 @@ def _variants(
         asked = {name for name, entry in owners.items() if name not in entry.read}
         try:
             config = resolve(found, task.kind, settings)
-            idle = unread(config, method.recipe, asked | set(map(option_of, axes)))
+            ignored = unread(config, method.recipe, asked | set(map(option_of, axes)))
         except InputError as error:
             raise InputError(f"{method.name} on {task.name}: {error}") from None
         for name in asked:
             owners[name].given.add(name)
-            owners[name].read.update({name} - idle)
+            owners[name].read.update({name} - ignored)
         # A run that ignores an axis is made once, not once for each of its values.
-        read = [{k: v for k, v in x.items() if option_of(k) not in idle} for x in points]
+        read = [{k: v for k, v in x.items() if option_of(k) not in ignored} for x in points]
         settings, point, _ = at(read)
         of_task = {k: v for k, v in point.items() if k.startswith("env.") or k in task.grid}
         # A method that fixes an axis of its task still meets the others there.

@@ -16,11 +16,11 @@ from commrl.pipelines.study.folder import StudyFolder
 from commrl.pipelines.study.plan import Job
 from commrl.pipelines.study.pool import Pool
 
-LIVES = 3  # a run whose worker dies this often, with no progress between, has failed
+MAX_DEATHS = 3  # a run whose worker dies this often, with no progress between, has failed
 
 
 def run_all(pool: Pool, jobs: Sequence[Job], folder: StudyFolder, quiet: bool) -> dict[str, str]:
-    """Return the error of each run that failed, by its folder."""
+    """Run `jobs` on the pool. Return the error of each run that failed, by its folder."""
     console = Console(stderr=True, quiet=quiet, markup=False, highlight=False, emoji=False)
     columns = BarColumn(20), MofNCompleteColumn(), TextColumn("runs"), TimeElapsedColumn()
     bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
@@ -42,8 +42,9 @@ def run_all(pool: Pool, jobs: Sequence[Job], folder: StudyFolder, quiet: bool) -
                     if frames > reached.get(job.folder, 0):
                         reached[job.folder], deaths[job.folder] = frames, 0
                     # The signal that stops a whole job is no fault of the run's.
-                    deaths[job.folder] += not stop.requested
-                if outcome.kind in ("paused", "died") and deaths[job.folder] < LIVES:
+                    if not stop.requested:
+                        deaths[job.folder] += 1
+                if outcome.kind in ("paused", "died") and deaths[job.folder] < MAX_DEATHS:
                     waiting.appendleft(job)
                     continue
                 if outcome.kind == "done":

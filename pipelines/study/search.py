@@ -10,7 +10,7 @@ from commrl.core.extras import require
 from commrl.core.settings import Settings, as_record, flatten, override, setting
 from commrl.pipelines.config import Config, names
 
-TRUSTED = 3  # trials that finish before any is pruned, and before the sampler stops guessing
+STARTUP_TRIALS = 3  # this many finish before any is pruned, and are sampled at random
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,7 +54,7 @@ def usual_space(config: Config, continuous: bool) -> dict[str, Any]:
 
 
 class Search:
-    """Optuna's TPE sampler, which the same results always lead to the same next trials."""
+    """Optuna's TPE sampler and median pruner. The same results lead to the same next trials."""
 
     def __init__(self, space: Mapping[str, Any], config: Config, seed: int) -> None:
         self._optuna = optuna = require("optuna", extra="tune")
@@ -62,8 +62,8 @@ class Search:
         self._space = {name: self._range(name, given, config) for name, given in space.items()}
         self._study = optuna.create_study(
             direction="maximize",
-            sampler=optuna.samplers.TPESampler(n_startup_trials=TRUSTED, seed=seed),
-            pruner=optuna.pruners.MedianPruner(n_startup_trials=TRUSTED),
+            sampler=optuna.samplers.TPESampler(n_startup_trials=STARTUP_TRIALS, seed=seed),
+            pruner=optuna.pruners.MedianPruner(n_startup_trials=STARTUP_TRIALS),
         )
 
     def _range(self, name: str, given: Any, config: Config) -> Any:
@@ -90,7 +90,7 @@ class Search:
         """The next trial, whose `params` are settings."""
         return self._study.ask(self._space)
 
-    def is_hopeless(self, trial: Any, early: float) -> bool:
+    def should_prune(self, trial: Any, early: float) -> bool:
         trial.report(early, 0)
         return trial.should_prune()
 

@@ -104,8 +104,8 @@ def _evaluate(args: Namespace) -> None:
     options = _given(args, "episodes", "seed", "device", "recipe", "task", "beside")
     scores = api.evaluate(args.folder, args.settings, **options)
     senders = {k.removeprefix("trust/"): v for k, v in scores.items() if k.startswith("trust/")}
-    if doubted := [f"{i} (trust {x:.2f})" for i, x in senders.items() if x < DISTRUSTED]:
-        print(f"the defence distrusts agent {', agent '.join(doubted)}", file=sys.stderr)
+    if distrusted := [f"{i} (trust {x:.2f})" for i, x in senders.items() if x < DISTRUSTED]:
+        print(f"the defence distrusts agent {', agent '.join(distrusted)}", file=sys.stderr)
     if args.json:
         print(json.dumps({k: v for k, v in scores.items() if not k.startswith(_DIAGNOSTICS)}))
     else:

@@ -200,7 +200,7 @@ def test_a_config_saved_by_an_editor_still_opens(run):
 
 @pytest.mark.parametrize("learner", names.LEARNERS)
 def test_no_tensor_outlives_its_use(tmp_path, monkeypatch, learner):
-    counts, count = [], Run._judged  # which follows every collection
+    counts, count = [], Run._can_check_reads  # which follows every collection
 
     def counted(run, *arguments):
         assert not count(run, *arguments) or run.history.frames < 480
@@ -208,20 +208,20 @@ def test_no_tensor_outlives_its_use(tmp_path, monkeypatch, learner):
             gc.collect()
             counts.append(sum(type(item) is torch.Tensor for item in gc.get_objects()))
 
-    monkeypatch.setattr(Run, "_judged", counted)
+    monkeypatch.setattr(Run, "_can_check_reads", counted)
     settings = {"learner": learner, "frames": 1500}
     train_small("immac", "beacon", settings, out=tmp_path)
     assert counts[1] <= counts[0]
 
 
 def memory_by_collection(folder, method, task, settings, results):
-    sizes, count = [], Run._judged
+    sizes, count = [], Run._can_check_reads
 
     def counted(*arguments):
         count(*arguments)
         sizes.append(psutil.Process().memory_info().rss)
 
-    Run._judged = counted
+    Run._can_check_reads = counted
     api.train(method, task, settings, out=folder, quiet=True)
     results.put(sizes)
 
