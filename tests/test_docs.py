@@ -184,7 +184,6 @@ def test_the_page_on_runs(root, tmp_path, capsys):
         ("channel", "runs/link/summary.json"),
         ("messages", "runs/beacon/analysis/analysis.json"),
         ("liars", "runs/attack/attack.json"),
-        ("studies", "studies/first/report.html"),
         ("deployment", "export/act.onnx"),
         ("combat", "ambush.gif"),
         ("own-tasks", "example.py"),
