@@ -51,7 +51,7 @@ plugins:
             show_source: false
 
 nav:
-  - index.md
+  - Home: index.md
   - Walk-throughs:
       - The first ten minutes: tutorials/first-steps.md
       - A new method: tutorials/new-method.md
