@@ -41,9 +41,10 @@ from commrl.components.layers import AgentLinear, ObservationLinear, mlp
 from commrl.components.losses import Loss, ObservationGuess, StateGuess, masked_mean
 from commrl.components.novelty import Curiosity, RNDScorer, Salience
 from commrl.components.part import Chain, Part
+from commrl.components.payment import PeerPayment, Synchrony
 from commrl.components.reports import ReportGenerator
 from commrl.components.tarmac import MixedAttention, TarMACAttention
-from commrl.components.validator import Consensus, GaussianConsensus, Synchrony
+from commrl.components.validator import Consensus, GaussianConsensus
 
 __all__ = [
     "ActionHead",
@@ -79,6 +80,7 @@ __all__ = [
     "ObservationLinear",
     "OpenGate",
     "Part",
+    "PeerPayment",
     "Projection",
     "PruneGate",
     "RNDScorer",

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from commrl.components.layers import AgentLinear, mlp, tanh
-from commrl.components.packets import BID, OWN, PACKET, Layout
+from commrl.components.packets import BID, OWN, OWN_OPEN, PACKET, Layout
 from commrl.components.part import Part
 from commrl.core import keys
 from commrl.core.keys import Key
@@ -91,6 +91,20 @@ class ReplayingLiar(Liar):
         oldest, later = queue.tensor_split([own.shape[-1]], -1)
         newest = own if self.lag else oldest
         return self.theirs(oldest), torch.cat([later, newest, torch.ones_like(begun)], -1)
+
+
+class EchoingLiar(Liar):
+    """Send the mean of the honest agents' last packets, and the truth until there are some."""
+
+    def __init__(self, slots: slice, layout: Layout) -> None:
+        super().__init__(slots, layout, None, [OWN_OPEN], {EARLIER: layout.size + 1})
+
+    def compute(self, own: Tensor, own_open: Tensor, earlier: Tensor) -> tuple[Tensor, Tensor]:
+        lie = earlier[..., :-1].where(earlier[..., -1:] > 0, own)
+        heard = own_open * ~is_liar(own, self.slots)
+        count = heard.sum(-2, keepdim=True)
+        mean = (own * heard).sum(-2, keepdim=True) / count.clamp(min=1)
+        return self.theirs(lie), torch.cat([mean, count], -1).where(count > 0, earlier)
 
 
 class GradientLiar(Liar):

@@ -5,7 +5,15 @@ python recipes/gin.py [TASK] [--gin.eta 0.3 ...]
 
 from typing import Any
 
-from commrl.components import Chain, Consensus, GaussianConsensus, ReportGenerator, Synchrony
+from commrl.components import (
+    Chain,
+    Consensus,
+    GaussianConsensus,
+    PeerPayment,
+    ReportGenerator,
+    Synchrony,
+)
+from commrl.core import keys
 from commrl.core.errors import InputError
 from commrl.envs import TaskEnv
 from commrl.pipelines.config import Config
@@ -23,7 +31,7 @@ DEFAULTS: list[dict[str, Any]] = [
 PAPER = {
     "model.shared": False,
     "message.width": 16,
-    "gin": {"centred": False, "update_each_round": True},
+    "gin": {"rule": "log", "centred": False, "update_each_round": True},
 }
 
 
@@ -33,24 +41,27 @@ def parts(config: Config, env: TaskEnv) -> Parts:
     agents, gaussian = build.weight_sets(config, env), gin.reports == "gaussian"
     if gaussian and width % 2:
         raise InputError("gin.reports gaussian needs an even message.width")
-    if config.message.source != "memory":
-        raise InputError(f"{config.method} reports from its memory; message.source cannot change")
+    source, source_width = build.source(config)
     speaker = ReportGenerator(
-        config.model.width, width, agents, centred=gin.centred, spread=gin.spread
-    )
-    if gin.update_each_round:
+        source_width, width, agents, centred=gin.centred, spread=gin.spread
+    ).remap({keys.HIDDEN: source})
+    head = build.head(config, env, inbox=width)
+    if config.message.source != "memory":
+        head = Chain(memory, head)
+    elif gin.update_each_round:
         speaker = Chain(memory, speaker)
     else:
         encoder = Chain(encoder, memory)
+    eta = gin.eta / rounds
     return Parts(
         encoder=encoder,
         scorer=build.scorer_if_needed(config, env),
         speaker=speaker,
         gate=build.gate(config, env),
         receiver=(GaussianConsensus if gaussian else Consensus)(gin.gain, gin.centred),
-        listener=Synchrony(gin.eta / rounds, gin.rule, continuous=gaussian),
+        listener=PeerPayment(eta) if gin.rule == "peer" else Synchrony(eta, gin.rule, gaussian),
         rounds=rounds,
-        head=build.head(config, env, inbox=width),
+        head=head,
     )
 
 

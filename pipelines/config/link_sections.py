@@ -11,7 +11,15 @@ CODINGS = ("bytes", "bits", "codebook")
 
 FaultKind = Literal["stuck", "noisy", "blind", "dropout"]
 LiarKind = Literal[
-    "muted", "stuck", "random", "replaying", "inverted", "inflating", "gradient", "learned"
+    "muted",
+    "stuck",
+    "random",
+    "replaying",
+    "echoing",
+    "inverted",
+    "inflating",
+    "gradient",
+    "learned",
 ]
 
 
@@ -63,6 +71,7 @@ class Liars(Settings):
     goal: Literal["harm", "own"] = setting(
         "harm", "a learned liar's reward: minus the honest agents', or its own"
     )
+    greed: float = setting(0.0, "weight of GIN's payment in a learned liar's objective", 0, 1000)
     lr: float = setting(3e-3, "a learned liar's learning rate", 0, 1)
     stealth: float | None = setting(
         1.0, "against defence.reliability, a learned liar keeps within this many tolerances", 0, 100

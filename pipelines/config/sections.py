@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from commrl.components.actors import SCALES
-from commrl.components.scoring import Rule
 from commrl.core.errors import InputError
 from commrl.core.settings import Settings, setting
 
@@ -101,7 +100,9 @@ class Novelty(Settings):
 @dataclass(frozen=True, kw_only=True)
 class Gin(Settings):
     eta: float = setting(0.15, "weight of synchrony in an agent's reward", -1000, 1000)
-    rule: Rule = setting("log", "the scoring rule")
+    rule: Literal["peer", "log", "quadratic", "spherical"] = setting(
+        "peer", "what a report is paid: by peer prediction, or by this score against the consensus"
+    )
     reports: Literal["bernoulli", "gaussian", "discrete"] = setting(
         "bernoulli", "what a report holds: chances, means with precisions, or bits"
     )

@@ -82,6 +82,9 @@ class LiarTrainer:
         wanted = [keys.LOG_PROB, keys.ACTION_VALUE, keys.HIDDEN]
         if self._stealthy:
             wanted += [EVIDENCE, SCORED]
+        greed = self._settings.greed if self._policy.writes(keys.SYNCHRONY) else 0
+        if greed:
+            wanted.append(keys.SYNCHRONY)
         outputs = self._policy.unroll(episodes, wanted)
         acted, slots = acting_mask(episodes)[:, :-1], self._settings.slots
         value = self.critic(outputs[keys.HIDDEN].detach(), episodes[keys.STATE])
@@ -97,8 +100,12 @@ class LiarTrainer:
         valid = episodes[keys.VALID][:, :-1]
         joint = (_log_prob(outputs, episodes)[:, :-1] * acted).sum(-2)
         suspicion = self._suspicion(outputs, acted) if self._stealthy else joint.new_zeros(())
+        cost = self.price * suspicion
+        if greed:
+            lying = acted & is_liar(acted, slots)
+            cost = cost - greed * masked_mean(outputs[keys.SYNCHRONY][:, :-1], lying)
         losses = [
-            self.price * suspicion - masked_mean(standardised(gain, valid) * joint, valid)
+            cost - masked_mean(standardised(gain, valid) * joint, valid)
             for gain in gains.unbind(-2)
         ]
         return losses, masked_mean((value[:, :-1] - target).square(), acted), suspicion

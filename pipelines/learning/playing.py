@@ -97,7 +97,8 @@ class Player:
         """
         with inference_mode(may_sync):
             rows, acts = self._play(steps, windowed, may_sync)
-        batch = _stacked(rows) | self._policy.record(_stacked(acts))
+        batch = _stacked(rows)
+        batch |= self._policy.record(_stacked(acts), batch[keys.VALID])
         if not windowed:
             batch |= {k: x[:, None].expand(-1, len(rows), 1) for k, x in self._figures().items()}
         return batch

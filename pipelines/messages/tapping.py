@@ -97,7 +97,7 @@ class Tapped:
             self.before_step(now, state)
         return self.policy.act(now, state)
 
-    def record(self, acted: dict[Key, Any]) -> dict[Key, Tensor]:
+    def record(self, acted: dict[Key, Any], valid: Tensor) -> dict[Key, Tensor]:
         """With the task's facts at each step, `[B, T, 1]`, if `watch` has been called."""
         steps, self._facts = self._facts, []
         unknown = torch.full(self.running.shape, torch.nan, device=self.running.device)
@@ -107,7 +107,7 @@ class Tapped:
             ]
             for name in dict.fromkeys(name for step in steps for name in step)
         }
-        return self.policy.record(acted) | facts
+        return self.policy.record(acted, valid) | facts
 
     def muting(self, senders: Tensor) -> Change:
         """Nothing arrives from `senders`, `[N]`."""

@@ -110,8 +110,8 @@ def receiver(config: Config, env: TaskEnv) -> Module:
         return components.IC3NetInbox()
     if chosen.kind == "importance":
         return components.ImportanceAttention(_score(config), chosen.count_silent)
-    source, width = _source(config)
-    tarmac = components.TarMACAttention(width, chosen.signature, weight_sets(config, env), source)
+    key, width = source(config)
+    tarmac = components.TarMACAttention(width, chosen.signature, weight_sets(config, env), key)
     if chosen.kind == "tarmac":
         return tarmac
     importance = components.ImportanceWeights(_score(config), chosen.count_silent)
@@ -130,9 +130,7 @@ def team(
     Speaking from the observation or the last step's memory, they update their memory after the
     exchange, so it takes in this step's inbox rather than the last one's.
     """
-    if not config.source_width:
-        raise InputError("message.source observation needs a model.embedding above 0")
-    agents, inbox, (source, width) = weight_sets(config, env), config.message_width, _source(config)
+    agents, inbox, (key, width) = weight_sets(config, env), config.message_width, source(config)
     speaker = _speaker(config, env, keys.received(keys.SIGNATURE) in receiver.in_keys)
     before, after = [encoder(config, env)], [head(config, env, inbox)]
     if config.message.source == "memory":
@@ -145,7 +143,7 @@ def team(
         speaker=speaker,
         gate=gate,
         receiver=receiver,
-        between_rounds=components.Reflection(width, inbox, agents, source),
+        between_rounds=components.Reflection(width, inbox, agents, key),
         rounds=config.message.rounds,
         head=Chain(*after),
     )
@@ -153,17 +151,20 @@ def team(
 
 @builds_part
 def _speaker(config: Config, env: TaskEnv, with_signature: bool) -> Module:
-    agents, (source, width) = weight_sets(config, env), _source(config)
-    parts: list[Module] = [components.Copy(source)]
+    agents, (key, width) = weight_sets(config, env), source(config)
+    parts: list[Module] = [components.Copy(key)]
     if config.message.width is not None:
-        parts = [components.Projection(source, keys.MESSAGE, width, config.message.width, agents)]
+        parts = [components.Projection(key, keys.MESSAGE, width, config.message.width, agents)]
     if with_signature:
         signature = config.receiver.signature
-        parts.append(components.Projection(source, keys.SIGNATURE, width, signature, agents))
+        parts.append(components.Projection(key, keys.SIGNATURE, width, signature, agents))
     return Chain(*parts)
 
 
-def _source(config: Config) -> tuple[Key, int]:
+def source(config: Config) -> tuple[Key, int]:
+    """The key that an agent speaks from, as `message.source` says, and its width."""
+    if not config.source_width:
+        raise InputError("message.source observation needs a model.embedding above 0")
     key = keys.EMBEDDING if config.message.source == "observation" else keys.HIDDEN
     return key, config.source_width
 

@@ -200,12 +200,22 @@ class Policy(TensorDictModuleBase):
         return {key: found[key] for key in wanted}
 
     @torch.no_grad()
-    def record(self, acted: dict[Key, Any]) -> dict[Key, Tensor]:
-        """From `act`'s outputs, stacked over time, to what learning and metrics need."""
-        values = dict(acted)
+    def record(self, acted: dict[Key, Any], valid: Tensor | None = None) -> dict[Key, Tensor]:
+        """From `act`'s outputs, stacked over time, to what learning and metrics need.
+
+        Where `valid` `[B, T, 1]` is False, a part that `pools_steps` sees no agent alive.
+        """
+        values, alive = dict(acted), self.graph.alive
         action = values[keys.ACTION]
         with products.for_size(action.numel() * self._widest, action.device):
-            run(self._recording, values)
+            for node in self._recording:
+                pools = any(getattr(m, "pools_steps", False) for m in node.module.modules())
+                if pools and valid is not None:
+                    real = values | {alive: values[alive] & valid.unsqueeze(-1)}
+                    run([node], real)
+                    values |= {slot: real[slot] for slot in node.writes}
+                else:
+                    run([node], values)
         return {key: values[key] for key in self._kept}
 
     def unroll(

@@ -9,7 +9,6 @@ from commrl.components import (
     Consensus,
     Copy,
     ReportGenerator,
-    Synchrony,
     addressed,
     coding,
     defences,
@@ -30,6 +29,7 @@ from commrl.components.packets import (
     Reach,
     Unpack,
 )
+from commrl.components.payment import Payment
 from commrl.core import keys
 from commrl.core.errors import InputError
 from commrl.core.keys import Key
@@ -54,7 +54,7 @@ Stages = Iterator[tuple[str, Module]]
 def _makes_reports(parts: Parts) -> bool:
     """Whether its messages are GIN's: chances, of which ½ says nothing."""
     exchange = filter(None, (parts.speaker, parts.receiver, parts.listener))
-    kinds = ReportGenerator | Consensus | Synchrony
+    kinds = ReportGenerator | Consensus | Payment
     return any(isinstance(module, kinds) for part in exchange for module in part.modules())
 
 
@@ -194,6 +194,8 @@ class LinkBuilder:
                 return liars.RandomLiar(*common)
             case "inverted":
                 return liars.InvertingLiar(*common)
+            case "echoing":
+                return liars.EchoingLiar(chosen.slots, self.layout)
             case "gradient":
                 return liars.GradientLiar(*common, chosen.strength)
             case "learned":
@@ -282,7 +284,8 @@ class LinkBuilder:
         if chosen.reliability:
             scorer: trust.LeaveOneOut
             if chosen.score == "rule":
-                scorer = trust.RuleScore(message, self.config.gin.rule)
+                rule = self.config.gin.rule
+                scorer = trust.RuleScore(message, "log" if rule == "peer" else rule)
             else:
                 scorer = trust.KernelScore(message, layout.widths.get(keys.MESSAGE, layout.size))
             weights = trust.Reliability(self.agents, scorer, chosen.rate, chosen.tolerance)

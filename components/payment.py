@@ -1,0 +1,103 @@
+"""GIN's payment: a zero-sum reward for each report, by peer prediction or by the paper's rule."""
+
+import torch
+from torch import Tensor
+
+from commrl.components.part import Part
+from commrl.components.scoring import Rule, bernoulli_score, gaussian_score
+from commrl.components.validator import gaussian, pooled_gaussian
+from commrl.core import keys
+
+
+def zero_sum(score: Tensor, alive: Tensor) -> Tensor:
+    """u_i = s_i - mean s over the living, and 0 for the dead. All are `[*B, N, 1]`."""
+    score = score * alive
+    return (score - score.sum(-2, keepdim=True) / alive.sum(-2, keepdim=True).clamp(min=1)) * alive
+
+
+def synchrony(
+    report: Tensor, sent: Tensor, alive: Tensor, rule: Rule = "log", continuous: bool = False
+) -> Tensor:
+    """The paper's payment: s_i scores z_i against the consensus, by its bits or by its mean.
+
+    report `[*B, N, D]`, sent and alive `[*B, N, 1]` bool -> `zero_sum(s)`, `[*B, N, 1]`.
+    The paper's Eq. 10 scores the consensus itself, which would make every u_i zero.
+    """
+    offset = (report - 0.5) * (sent & alive)
+    if continuous:
+        score = gaussian_score(rule, *gaussian(offset), pooled_gaussian(offset, alive)[0])
+    else:
+        agreement = torch.where(offset.sum(-2, keepdim=True) >= 0, offset, -offset)
+        score = bernoulli_score(rule, 0.5 + agreement)
+    return zero_sum(score.mean(-1, keepdim=True), alive)
+
+
+def peer_prices(report: Tensor, sent: Tensor) -> Tensor:
+    """What one report of each sender is worth, from -1 to 1, judged over all the given steps.
+
+    A sender's profile C_i is the covariance of its reports with the sum of the others' reports.
+    Its price is the concordance `2 C_i · C / (|C_i|² + |C|²)` with the senders' median profile C.
+    That is 1 only at C_i = C, and 0 for reports that say nothing about the others'.
+
+    report `[*B, N, D]`, sent `[*B, N, 1]` bool -> `[N, 1]`
+    """
+    report, sent = (x.reshape(-1, *x.shape[-2:]) for x in (report, sent))
+    count = sent.sum(0)
+    usual = (report * sent).sum(0) / count.clamp(min=1)
+    news = (report - usual) * sent
+    others = news.sum(-2, keepdim=True) - news
+    profile = torch.einsum("snd,sne->nde", news, others).flatten(1) / count.clamp(min=1)
+    typical = _median(profile, count > 0)
+    size = profile.square().sum(-1, keepdim=True) + typical.square().sum()
+    return 2 * (profile * typical).sum(-1, keepdim=True) / size.clamp(min=1e-20)
+
+
+def _median(values: Tensor, counted: Tensor) -> Tensor:
+    """`[N, D]` -> `[D]`, over the rows where `counted` `[N, 1]` is True; zeros if it never is."""
+    ordered, total = values.where(counted, torch.inf).sort(0).values, counted.sum()
+    middle = torch.stack([(total - 1) // 2, total // 2]).clamp(min=0)
+    return ordered.index_select(0, middle).mean(0).where(total > 0, 0)
+
+
+class Payment(Part):
+    """Base of the parts that write `synchrony`, and `weight` times it as a `bonus`, `[*B, N, 1]`.
+
+    They read `message`, `sent` and `alive`. The payment is computed centrally from what was sent,
+    so it sums to zero whatever a channel loses. No gradient passes through the bonus.
+    """
+
+    def __init__(self, weight: float) -> None:
+        super().__init__([keys.MESSAGE, keys.SENT, keys.ALIVE], [keys.SYNCHRONY, keys.BONUS])
+        self.weight = weight
+
+    def compute(self, report: Tensor, sent: Tensor, alive: Tensor) -> tuple[Tensor, Tensor]:
+        paid = self.pay(report, sent.bool() & alive, alive)
+        return paid, self.weight * paid.detach()
+
+    def pay(self, report: Tensor, sent: Tensor, alive: Tensor) -> Tensor:
+        """Each agent's payment, `[*B, N, 1]`."""
+        raise NotImplementedError
+
+
+class Synchrony(Payment):
+    """Pay `synchrony`, as the paper does: for confident agreement with the step's consensus."""
+
+    def __init__(self, weight: float, rule: Rule = "log", continuous: bool = False) -> None:
+        super().__init__(weight)
+        self.rule, self.continuous = rule, continuous
+
+    def pay(self, report: Tensor, sent: Tensor, alive: Tensor) -> Tensor:
+        return synchrony(report, sent, alive, self.rule, self.continuous)
+
+
+class PeerPayment(Payment):
+    """Pay each report its sender's `peer_prices`, judged over the whole collection.
+
+    No single action or report moves a price, so the payment teaches only whether to speak. An agent
+    loses nothing by reporting what it alone has seen.
+    """
+
+    pools_steps = True
+
+    def pay(self, report: Tensor, sent: Tensor, alive: Tensor) -> Tensor:
+        return zero_sum(peer_prices(report, sent) * sent, alive)
