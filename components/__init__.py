@@ -39,6 +39,7 @@ from commrl.components.gates import (
 from commrl.components.heads import ActionHead, Add, Head, MeanHead, StayInBounds
 from commrl.components.layers import AgentLinear, ObservationLinear, mlp
 from commrl.components.losses import Loss, ObservationGuess, StateGuess, masked_mean
+from commrl.components.news import NewsScorer
 from commrl.components.novelty import Curiosity, RNDScorer, Salience
 from commrl.components.part import Chain, Part
 from commrl.components.payment import PeerPayment, Synchrony
@@ -75,6 +76,7 @@ __all__ = [
     "MeanInbox",
     "Memory",
     "MixedAttention",
+    "NewsScorer",
     "ObservationEncoder",
     "ObservationGuess",
     "ObservationLinear",

@@ -27,6 +27,20 @@ class OpenGate(Part):
         return torch.ones_like(alive)
 
 
+class Spoke(Part):
+    """Write `spoke` `[*B, N, 1]`: 1 where the agent sent to anyone, and otherwise 0.
+
+    `Parts.policy` adds it after the exchange if a part carries that key into the next step.
+    """
+
+    def __init__(self) -> None:
+        super().__init__([keys.SENT, keys.ALIVE], [keys.SPOKE])
+
+    def compute(self, sent: Tensor, alive: Tensor) -> Tensor:
+        opened = sent.detach().float()
+        return opened.amax(-2) if sent.ndim > alive.ndim else opened
+
+
 class Allowance(Part):
     """The send rate at which the living agents together send `messages` a step, on average."""
 

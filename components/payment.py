@@ -33,7 +33,7 @@ def synchrony(
 
 
 def peer_prices(report: Tensor, sent: Tensor) -> Tensor:
-    """What one report of each sender is worth, from -1 to 1, judged over all the given steps.
+    """What one report of each sender is worth, from 0 to 1, judged over all the given steps.
 
     A sender's profile C_i is the covariance of its reports with the sum of the others' reports.
     Its price is the concordance `2 C_i · C / (|C_i|² + |C|²)` with the senders' median profile C.
@@ -49,7 +49,8 @@ def peer_prices(report: Tensor, sent: Tensor) -> Tensor:
     profile = torch.einsum("snd,sne->nde", news, others).flatten(1) / count.clamp(min=1)
     typical = _median(profile, count > 0)
     size = profile.square().sum(-1, keepdim=True) + typical.square().sum()
-    return 2 * (profile * typical).sum(-1, keepdim=True) / size.clamp(min=1e-20)
+    # A negative price would pay an honest agent with an unusual role to keep silent.
+    return 2 * (profile * typical).sum(-1, keepdim=True).relu() / size.clamp(min=1e-20)
 
 
 def _median(values: Tensor, counted: Tensor) -> Tensor:

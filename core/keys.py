@@ -103,6 +103,8 @@ SALIENCE = (AGENTS, "salience")
 """`[*B, N, 1]`: importance, on the scale that attention uses."""
 SENT = (AGENTS, "sent")
 """`[*B, N, 1]`, or `[*B, N, N, 1]` if addressed: True or 1 where the gate is open."""
+SPOKE = (AGENTS, "spoke")
+"""`[*B, N, 1]`, 1 where the agent sent to anyone. Carry it to learn that of the last step."""
 DELIVERED = ("channel", "delivered")
 """`[*B, R, N]` bool: True where receiver `r` got the message of sender `n`."""
 AGE = ("channel", "age")

@@ -25,12 +25,16 @@ DEFAULTS: list[dict[str, Any]] = [
     {"gin.gain": 3, "pg.returns": "own"},
     {"when": {"task": "spread blocker beacon"}, "learner": "reinforce"},
     {"when": {"task": "combat/* smac/* smacv2/*"}, "learner": "mappo"},
-    # With many cars, untrained reports would drown out the observation in the memory's input.
-    {"when": {"task": "traffic-junction/medium traffic-junction/hard"}, "message.remember": False},
+    # A car's report must tell its route and place, and many cars' reports add up.
+    {
+        "when": {"task": "traffic-junction/*", "learner": "mappo ippo"},
+        "message": {"source": "observation", "width": 32, "rounds": 1},
+        "gin.gain": 1,
+    },
 ]
 PAPER = {
     "model.shared": False,
-    "message.width": 16,
+    "message": {"width": 16, "rounds": 2},
     "gin": {"rule": "log", "centred": False, "update_each_round": True},
 }
 

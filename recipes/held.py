@@ -57,6 +57,7 @@ class InMemoryRun(RunFolder):
             if not same or policy.teams > 1:
                 return built(config, env)
             now = {field: policy.in_order[place] for field, place in policy.places.items()}
+            now.pop("spoke", None)  # not a field: `Parts.policy` adds it again
             if policy.parts.channel is None:
                 now.pop("channel", None)
             if allowed:  # the link puts an allowance before the gate

@@ -22,10 +22,11 @@ from commrl.recipes.cli.main import run_script
 _DENSE = "blocker spread predator-prey/* traffic-junction/* combat/* smac/* smacv2/*"
 
 DEFAULTS: list[dict[str, Any]] = [
-    {"gate.kind": "importance", "receiver.kind": "importance"},
+    {"gate.kind": "importance", "receiver.kind": "importance", "novelty.kind": "news"},
     # On these, every agent must be heard from the first step, and about equally.
     {"when": {"task": _DENSE}, "receiver.temperature": 4},
-    {"when": {"task": "blocker spread"}, "gate.rate": 1},
+    {"when": {"task": "blocker"}, "message.remember": True},
+    {"when": {"task": "spread"}, "gate.rate": 1, "novelty.kind": "rnd"},
 ]
 PAPER = {
     "learner": "qmix",
@@ -33,7 +34,7 @@ PAPER = {
     "message.remember": False,
     "gate.threshold": 0,
     "receiver": {"standardise": False, "count_silent": True},
-    "novelty": {"lr": 5e-4, "weight_decay": 0},
+    "novelty": {"kind": "rnd", "lr": 5e-4, "weight_decay": 0},
 }
 
 

@@ -17,7 +17,7 @@ from commrl.envs.outside.finding import is_outside
 from commrl.pipelines.config import names
 from commrl.pipelines.config.methods import Rules, find_method
 from commrl.pipelines.config.schema import Config
-from commrl.pipelines.config.sections import contradicted
+from commrl.pipelines.config.sections import RND_SETTINGS, contradicted
 
 MAX_FILE_BYTES = 1_000_000
 BITS_IN_A_VALUE = 4  # where a packet's bytes decide a message's width
@@ -47,6 +47,8 @@ def resolve(method: Any, task: str, *changes: Mapping[str, Any]) -> Config:
         defaults = [{k: v for k, v in x.items() if not k.startswith("env.")} for x in defaults]
     merged: dict[str, Any] = {}
     for layer in [*defaults, *layers]:
+        if any(layer.get(name) not in (None, "none") for name in RND_SETTINGS):
+            merged["novelty.kind"] = "rnd"  # they mean nothing to any other scorer
         merged |= _displaced(layer) | layer
     merged.pop("learner", None)
     config = override(replace(untuned(identity), own=found.own()), merged)

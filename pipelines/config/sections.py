@@ -10,6 +10,7 @@ from commrl.core.settings import Settings, setting
 
 MAX_WIDTH = 4096
 MAX_FRAMES = 10**12
+RND_SETTINGS = ("novelty.width", "novelty.lr", "novelty.weight_decay", "gate.threshold")
 GATE_TARGETS = ("rate", "bits", "threshold")
 
 
@@ -91,6 +92,9 @@ class Receiver(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class Novelty(Settings):
+    kind: Literal["rnd", "news"] = setting(
+        "rnd", "importance is the novelty of an observation, or what listeners could not foresee"
+    )
     width: int = setting(32, "size of RND's layers", 1, MAX_WIDTH)
     lr: float = setting(1e-3, "the predictor's learning rate", 0, 1)
     weight_decay: float = setting(1.0, "makes the predictor forget rare events", 0, 1000)

@@ -63,13 +63,25 @@ def novelty(config: Config, obs_size: int) -> Module:
 
 @builds_part
 def scorer(config: Config, env: TaskEnv) -> Module:
-    """Observation → importance, with the salience and the curiosity bonus made from it."""
-    parts = [novelty(config, env.obs_size)]
+    """The scorer that `novelty.kind` names, which writes `importance` `[*B, N, 1]`.
+
+    News is measured on the output of `encoder`'s first layer. The scorer also writes `salience` if
+    the receiver weighs by importance, and a `bonus` for RND's novelty if `novelty.bonus` is set.
+    """
+    model, bonus = config.model, config.novelty.bonus
+    curiosity = [components.Curiosity(bonus)] if bonus else []
+    salience = []
     if config.receiver.weighs_importance and config.receiver.standardise:
-        parts.append(components.Salience(config.receiver.temperature))
-    if config.novelty.bonus:
-        parts.append(components.Curiosity(config.novelty.bonus))
-    return Chain(*parts)
+        salience.append(components.Salience(config.receiver.temperature))
+    if config.novelty.kind == "rnd":
+        return Chain(novelty(config, env.obs_size), *salience, *curiosity)
+    if model.embedding:
+        news = components.NewsScorer(model.embedding)
+    else:
+        news = components.NewsScorer(_CELLS[model.memory].gates * model.width, INPUT_PROJECTION)
+    if bonus:
+        curiosity.insert(0, novelty(config, env.obs_size))
+    return Chain(*curiosity, news, *salience)
 
 
 def scorer_if_needed(config: Config, env: TaskEnv) -> Module | None:

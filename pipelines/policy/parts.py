@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from tensordict.nn import TensorDictModuleBase as Module
 
 from commrl.components import BroadcastChannel
+from commrl.components.gates import Spoke
 from commrl.core import keys
 from commrl.core.errors import InputError
 from commrl.core.keys import Key
+from commrl.pipelines.policy.graph import leaves
 from commrl.pipelines.policy.policy import Policy
 
 
@@ -60,12 +62,15 @@ class Parts:
         Raises:
             InputError: If a part reads a key that nothing writes, or none writes `ACTION`.
         """
-        named = {name: part for name, part in vars(self).items() if part is not None}
+        numbers = ("rounds", "bits")
+        named = {k: part for k, part in vars(self).items() if part is not None and k not in numbers}
         if self.channel is None and self.receiver is not None:
             named["channel"] = BroadcastChannel(self.payload())
         exchange = ["speaker", "gate", "channel", "receiver", "listener"]
         later = ["between_rounds", *exchange] * (self.rounds - 1)
-        order = ["encoder", "scorer", *exchange, *later, "head", "losses"]
+        if any(keys.SPOKE in getattr(part, "carries", ()) for part in leaves(named.values())):
+            named["spoke"] = Spoke()
+        order = ["encoder", "scorer", *exchange, *later, "spoke", "head", "losses"]
         order = [name for name in order if name in named]
         policy = kind(*(named[name] for name in order), *extra)
         policy.places = {name: order.index(name) for name in order}
