@@ -1,11 +1,12 @@
 """What few bits, lost packets and liars cost. Runs and attacks already in --out are reused.
 
-python benchmarks/robustness.py [bits | loss | one-of-3 | two-of-5 | ...] --out DIR
+python benchmarks/robustness.py [bits | loss | payment | defence/gin/beacon | ...] --out DIR
 """
 
 import argparse
 import json
 import logging
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,8 +24,18 @@ PREDATORS = "predator-prey/easy-competitive"
 def trained(out: Path, name: str, method: str, task: str, settings: dict[str, Any]) -> Path:
     folder = out / f"{name}-{settings['seed']}"
     if not folder.exists():
-        api.train(method, task, settings, out=folder, quiet=True)
+        api.train(method, task, settings, {"train.compile": False}, out=folder, quiet=True)
     return folder
+
+
+def summary(run: Path) -> dict[str, Any]:
+    return json.loads((run / "summary.json").read_text())
+
+
+def attacked(team: Path, folder: Path, settings: dict[str, Any], liars: int, frames: int) -> Any:
+    if not (folder / REPORT).exists():
+        attack(team, settings, out=folder, liars=liars, frames=frames, quiet=True)
+    return json.loads((folder / REPORT).read_text())
 
 
 def bits(out: Path, seed: dict[str, int]) -> Figures:
@@ -53,11 +64,9 @@ def lying(agents: int, liars: int, frames: int, collude: bool = False, alike: bo
         size = {"env.predators": agents, "frames": 700_000} if agents > 3 else {}
         team = trained(out, f"gin-of-{agents}", "gin", PREDATORS, size | seed)
         folder = out / f"{liars}-liars-on-{team.name}{'-alike' * alike}"
-        if not folder.exists():
-            settings = {"defence.reliability": True, "eval.episodes": 1024 if agents == 3 else 512}
-            settings |= {"liars.collude": collude, "defence.alike": alike}
-            attack(team, settings, out=folder, liars=liars, frames=frames, quiet=True)
-        report = json.loads((folder / REPORT).read_text())
+        settings = {"defence.reliability": True, "eval.episodes": 512}
+        settings |= {"liars.collude": collude, "defence.alike": alike}
+        report = attacked(team, folder, settings, liars, frames)
         for liar, sides in report["liars"].items():
             yield from ((f"{liar}, {side}", row["honest_return"]) for side, row in sides.items())
         yield (
@@ -69,26 +78,62 @@ def lying(agents: int, liars: int, frames: int, collude: bool = False, alike: bo
     return experiment
 
 
-def defence_cost(out: Path, seed: dict[str, int]) -> Figures:
-    """With no liar, on links that make honest senders look strange."""
-    team = trained(out, "gin-of-3", "gin", PREDATORS, seed)
-    for link in ({}, {"loss": 0.3}, {"bits": 2}, {"noise": 0.1}):
-        for defended in (False, True):
-            settings = {"channel": link, "defence.reliability": defended}
-            yield (
-                f"{link}, defended {defended}",
-                api.evaluate(team, settings, episodes=1024)["return"],
-            )
+def payment(agents: int, liars: int) -> Any:
+    """What GIN pays a liar, beside a team that keeps learning and against a frozen one."""
+    size = {"env.predators": agents, "frames": 700_000} if agents > 3 else {}
+    shown = ("honest_return", "honest_send_rate", "liar_synchrony")
+
+    def experiment(out: Path, seed: dict[str, int]) -> Figures:
+        team = trained(out, f"gin-of-{agents}", "gin", PREDATORS, size | seed)
+        yield "no liar, return", summary(team)["return"]
+        returns = {}
+        for kind in ("muted", "learned"):
+            settings = size | seed | {"liars": {"count": liars, "kind": kind}}
+            scores = summary(trained(out, f"{kind}-of-{agents}", "gin", PREDATORS, settings))
+            yield from ((f"learning team, {kind}, {name}", scores[name]) for name in shown)
+            returns[kind] = scores["honest_return"]
+        yield "learning team, cost of the liar", returns["muted"] - returns["learned"]
+        folder = out / f"greedy-on-{team.name}"
+        settings = {"liars.greed": 1, "eval.episodes": 512}
+        for liar, sides in attacked(team, folder, settings, liars, 100_000)["liars"].items():
+            row = sides["undefended"]
+            yield from ((f"frozen team, {liar}, {x}", row[x]) for x in shown[::2] if x in row)
+
+    return experiment
+
+
+def defence(method: str, task: str) -> Any:
+    """What reliability weights cost with no liar, and recover against the worst of them."""
+
+    def experiment(out: Path, seed: dict[str, int]) -> Figures:
+        name = "gin-of-3" if (method, task) == ("gin", PREDATORS) else f"{method}-{task[:7]}"
+        team = trained(out, name, method, task, seed)
+        settings = {"defence.reliability": True, "eval.episodes": 512}
+        report = attacked(team, out / f"defended-{team.name}", settings, 1, 100_000)
+        rows = report["liars"]
+        yield "muted", rows["muted"]["undefended"]["honest_return"]
+        for side, worst in report["worst"].items():
+            yield f"no liar, {side}", rows["none"][side]["honest_return"]
+            noisy = {"channel.noise": 0.1, "defence.reliability": side == "defended"}
+            yield f"no liar, noise, {side}", api.evaluate(team, noisy, episodes=512)["return"]
+            yield f"worst liar, {side} ({worst})", rows[worst][side]["honest_return"]
+        yield "recovered", report.get("recovered", math.nan)
+
+    return experiment
 
 
 EXPERIMENTS = {
     "bits": bits,
     "loss": loss,
-    "one-of-3": lying(3, 1, 200_000),
+    "payment": payment(3, 1),
+    "payment-two-of-5": payment(5, 2),
     "two-of-5": lying(5, 2, 100_000),
     "three-of-5": lying(5, 3, 100_000, collude=True),
     "three-of-5-alike": lying(5, 3, 100_000, collude=True, alike=True),
-    "defence-cost": defence_cost,
+} | {
+    f"defence/{method}/{task}": defence(method, task)
+    for task in (PREDATORS, "beacon", "blocker")
+    for method in ("gin", "commnet", "immac")
 }
 
 

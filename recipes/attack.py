@@ -26,7 +26,7 @@ FORMAT = 1
 FRAMES = 200_000
 REPORT = "attack.json"
 LEARNED = ("learned", "learned-against-defence")
-_SHOWN = ("honest_return", "liar_return", "honest_send_rate", "trust_in_liars")
+_SHOWN = ("honest_return", "liar_return", "honest_send_rate", "liar_synchrony", "trust_in_liars")
 # A liar learns from small batches of whole episodes, and a greedy team must explore for it.
 _TRAINING = {"liars.kind": "learned", "liars.frozen_team": True, "train.envs": 32, "eval.points": 1}
 _EXPLORING = {"q.epsilon_start": 0.2, "q.epsilon_end": 0.2}

@@ -2,6 +2,6 @@
 
 from commrl.recipes import gin
 
-DEFAULTS = [*gin.DEFAULTS, {"gin.eta": -0.15}]
+DEFAULTS = [*gin.DEFAULTS, {"gin": {"rule": "log", "eta": -0.03}}]
 PAPER = [gin.PAPER, {"gin.eta": -10}]
 parts = gin.parts

@@ -116,6 +116,8 @@ def _of_steps(episodes: TensorDictBase) -> dict[str, tuple[Tensor, Tensor]]:
     liar = episodes.get(keys.LIAR, None)
     if liar is not None:
         figures["honest_send_rate"] = (figures["send_rate"][0] * ~liar, acted & ~liar)
+        if synchrony is not None:
+            figures["liar_synchrony"] = (synchrony * (acted & liar), acted & liar)
     if (trust := episodes.get(keys.TRUST, None)) is not None:
         liar = silence if liar is None else liar
         judged = acted & ~liar & acted.mT & ~is_own(trust)
