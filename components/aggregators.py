@@ -1,4 +1,4 @@
-"""Who is heard. Each aggregator turns what was received into an inbox [*B, N, D]."""
+"""Who is heard. Each aggregator turns what was received into an inbox `[*B, N, D]`."""
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ RECEIVED = keys.received(keys.MESSAGE)
 def mean_inbox(received: Tensor, delivered: Tensor, include_own: bool) -> Tensor:
     """Average what arrived; zero if nothing did. Linear in N on a broadcast channel.
 
-    received [*B, R, N, D], delivered [*B, R, N] -> [*B, N, D]
+    received `[*B, R, N, D]`, delivered `[*B, R, N]`, True where it arrived -> `[*B, N, D]`
     """
     heard = delivered.unsqueeze(-1).float()
     total, count = received.sum(-2), heard.sum(-2)
@@ -35,7 +35,11 @@ def delivered_softmax(score: Tensor, delivered: Tensor) -> Tensor:
 
 
 class MeanInbox(Part):
-    """The plain mean of the messages that arrived, by default of the other agents' only."""
+    """Write `inbox` `[*B, N, D]`: the mean of the messages that arrived, or zeros if none did.
+
+    It reads the received `message` `[*B, R, N, D]` and `delivered` `[*B, R, N]`. An agent's own
+    message counts only with `include_own`.
+    """
 
     def __init__(self, include_own: bool = False) -> None:
         super().__init__([RECEIVED, keys.DELIVERED], [keys.INBOX])
@@ -46,7 +50,11 @@ class MeanInbox(Part):
 
 
 class IC3NetInbox(Part):
-    """As in IC3Net's code: the others' sum over the living less one; the silent hear nothing."""
+    """Write `inbox` `[*B, N, D]` as IC3Net's code does, from the received `message`.
+
+    That is the sum of the others' messages, divided by the number of other living agents. An agent
+    whose own gate is shut hears nothing.
+    """
 
     include_own = False
 
@@ -59,7 +67,7 @@ class IC3NetInbox(Part):
 
 
 class ImportanceWeights(Part):
-    """α = softmax(score) over what arrived.
+    """Write `weights` `[*B, R, N]`: a softmax of the received `score` over the senders delivered.
 
     With `count_silent` it runs over all living agents as in the paper, a missing score being 0.
     """
@@ -73,7 +81,7 @@ class ImportanceWeights(Part):
 
 
 class WeightedSum(Part):
-    """inbox = Σ weight · message."""
+    """Write `inbox` `[*B, N, D]`: the received messages, summed by `weights` `[*B, R, N]`."""
 
     def __init__(self) -> None:
         super().__init__([RECEIVED, WEIGHTS], [keys.INBOX])
@@ -85,17 +93,27 @@ class WeightedSum(Part):
 
 
 class ImportanceAttention(Chain):
-    """IMMAC's `c = Σ α_i · sent_i · h_i`, the receiver's own term included."""
+    """Write `inbox` `[*B, N, D]`: IMMAC's `c = Σ α_i · sent_i · h_i`, one's own term included.
+
+    α is `ImportanceWeights`, which takes the arguments. Each message carries its `score`.
+    """
 
     def __init__(self, score: Key = keys.SALIENCE, count_silent: bool = False) -> None:
         super().__init__(ImportanceWeights(score, count_silent), WeightedSum())
 
 
 class KeepLast(Part):
-    """Stand each sender's last message in for one that does not arrive, for up to `most` exchanges.
+    """Use each sender's last message in place of one that does not arrive.
 
-    It rewrites what was received and `delivered`, so any aggregator can follow it. It also writes
-    `age`: the exchanges since each message arrived, and 0 where there is none.
+    It rewrites the received `key` `[*B, R, N, width]` and `delivered`, so any aggregator can follow
+    it. It also writes `age` `[*B, N, N]`, receiver by sender: the exchanges since each message
+    arrived, and 0 where there is none.
+
+    Args:
+        agents: N.
+        width: The size of a message.
+        most: A message is dropped after this many exchanges.
+        key: The sender's key, such as `MESSAGE`.
     """
 
     def __init__(self, agents: int, width: int, most: int, key: Key = keys.MESSAGE) -> None:

@@ -1,4 +1,4 @@
-"""Who speaks. Each gate writes `sent` [*B, N, 1]; the channel silences the dead."""
+"""Who speaks. Each gate writes `sent` `[*B, N, 1]`, True to send; the channel silences the dead."""
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ DITHER = 0.05
 
 
 class OpenGate(Part):
-    """Always send."""
+    """Always send: write `sent` `[*B, N, 1]` as all True."""
 
     def __init__(self) -> None:
         super().__init__([keys.ALIVE], [keys.SENT])
@@ -67,11 +67,11 @@ class Rated(Part):
         self.rate = rate
 
     @property
-    def bar(self) -> float:
+    def cutoff(self) -> float:
         """The gate's threshold, in its own units. The higher it is, the less the gate opens."""
         return 0.0
 
-    def set_bar(self, bar: float) -> None:
+    def set_cutoff(self, cutoff: float) -> None:
         """Do nothing: a gate without a threshold is governed by its rate alone."""
 
     def rate_now(self, allowed: tuple[Tensor, ...]) -> float | Tensor:
@@ -82,7 +82,10 @@ class Rated(Part):
 
 
 class RandomGate(Rated):
-    """Send with probability `rate`, whatever is seen: the control for any other gate."""
+    """Write `sent` `[*B, N, 1]`, True with probability `rate`: the control for any other gate.
+
+    With a `rate` of None, it follows the run's `gate.bits`.
+    """
 
     def __init__(self, rate: float | None) -> None:
         super().__init__(keys.ALIVE, keys.SENT, rate)
@@ -92,7 +95,10 @@ class RandomGate(Rated):
 
 
 class ThresholdGate(Part):
-    """Send if importance ≥ δ, as in the IMMAC paper."""
+    """Write `sent`, True where `importance` ≥ `threshold`. Both keys are `[*B, N, 1]`.
+
+    This is the IMMAC paper's gate, whose threshold is δ.
+    """
 
     def __init__(self, threshold: float) -> None:
         super().__init__([keys.IMPORTANCE], [keys.SENT])
@@ -103,10 +109,11 @@ class ThresholdGate(Part):
 
 
 class RateGate(Rated):
-    """Send the most important share `rate` of steps: δ follows a running quantile.
+    """Write `sent`, True on the share `rate` of steps with the highest `importance`.
 
-    Discrete observations give many equal scores, so a little noise breaks the ties.
-    Until its first `adapt`, the gate opens at random.
+    Both keys are `[*B, N, 1]`. `adapt` sets the threshold to a quantile of recent importance.
+    Until then, the gate opens at random. Discrete observations give many equal scores, so a little
+    noise breaks the ties. With a `rate` of None, it follows the run's `gate.bits`.
     """
 
     threshold: Tensor
@@ -118,11 +125,11 @@ class RateGate(Rated):
         self.register_buffer("dither", torch.tensor(0.0))
 
     @property
-    def bar(self) -> float:
+    def cutoff(self) -> float:
         return self.threshold.item()
 
-    def set_bar(self, bar: float) -> None:
-        self.threshold.fill_(bar)
+    def set_cutoff(self, cutoff: float) -> None:
+        self.threshold.fill_(cutoff)
 
     def compute(self, importance: Tensor, *allowed: Tensor) -> Tensor:
         uniform = torch.rand_like(importance)
@@ -150,11 +157,11 @@ class RateShift(Rated):
         self.register_buffer("shift", torch.tensor(0.0))
 
     @property
-    def bar(self) -> float:
+    def cutoff(self) -> float:
         return -self.shift.item()
 
-    def set_bar(self, bar: float) -> None:
-        self.shift.fill_(-bar)
+    def set_cutoff(self, cutoff: float) -> None:
+        self.shift.fill_(-cutoff)
 
     def compute(self, logit: Tensor, *allowed: Tensor) -> Tensor:
         return logit + self.shift
@@ -208,10 +215,19 @@ class StraightThrough(Part):
 
 
 class LearnedGate(Chain):
-    """A sampled gate on `reads` [*B, N, width].
+    """Write `sent` `[*B, N, 1]`, True with probability σ(a learned linear map of `reads`).
 
-    It writes a `log_prob` and an `entropy` for a policy gradient. With `straight_through`, which
-    value learners need, it learns from the receivers' gradients instead. A `target` holds its rate.
+    It draws in evaluation too.
+
+    Args:
+        width: The size of `reads`, which is `[*B, N, width]`.
+        agents: The number of agents if each has its own weights, or None if they share them.
+        reads: The key that it decides from.
+        straight_through: If true, `sent` is 0 or 1 with its probability's gradient, so the gate
+            learns from its receivers' losses, as it must under a Q-learner. Otherwise it writes a
+            `log_prob` and an `entropy` for a policy gradient.
+        target: Holds the send rate at a target.
+        entropy: Multiplies the gate's entropy.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""IMMAC's importance: how badly a trained network predicts a frozen random one (RND)."""
+"""The IMMAC paper's importance: how badly a trained network predicts a frozen random one (RND)."""
 
 import torch
 from torch import Tensor
@@ -41,9 +41,17 @@ class Importance(Part):
 
 
 class RNDScorer(Chain):
-    """Read the observation; write importance [*B, N, 1] and the predictor's `aux_loss`.
+    """Write `importance` `[*B, N, 1]`: the novelty of `observation`, by RND.
 
-    Weight decay makes the predictor forget what it rarely sees, so rare events stay novel.
+    In random network distillation (RND), novelty is the error of a trained network in predicting a
+    frozen random one. No gradient passes through it. The predictor learns from the same error,
+    written as `aux_loss`.
+
+    Args:
+        obs_size: The size of an observation.
+        width: The size of both networks' layers.
+        lr: The learning rate of the predictor's own AdamW.
+        weight_decay: Makes the predictor forget what it rarely sees, so rare events stay novel.
     """
 
     def __init__(
@@ -76,7 +84,10 @@ class Standardised(Part):
 
 
 class Salience(Standardised):
-    """Standardise importance for a softmax, which raw errors are too small to move."""
+    """Write `salience`: `importance` standardised by recent steps, over `temperature`.
+
+    Both are `[*B, N, 1]`. Raw scores may be far too small, or too large, for a softmax.
+    """
 
     def __init__(self, temperature: float = 1.0) -> None:
         super().__init__(keys.SALIENCE)
@@ -87,7 +98,7 @@ class Salience(Standardised):
 
 
 class Curiosity(Standardised):
-    """An intrinsic reward: `weight` times importance over its root mean square."""
+    """Write a `bonus` `[*B, N, 1]`: `weight` times `importance` over its root mean square."""
 
     def __init__(self, weight: float) -> None:
         super().__init__(keys.BONUS)

@@ -40,11 +40,14 @@ class Part(TensorDictModuleBase):
         lasting: If true, the state that it carries is kept between episodes. It must be replayed.
         per_agent: Declares that it treats every agent alike and alone, so that learning may skip
             dead agents.
+        pools_steps: Declares that it judges a whole collection `[B, T]` at once, as a payment may.
+            It must feed no action. On padding, it is shown no agent `alive`.
     """
 
     replayed: bool | None = None
     lasting = False
     per_agent = False
+    pools_steps = False
 
     def __init__(
         self, reads: Sequence[Key], writes: Sequence[Key], carries: Mapping[Key, int] | None = None

@@ -8,6 +8,8 @@ from commrl.components.scoring import Rule, bernoulli_score, gaussian_score
 from commrl.components.validator import gaussian, pooled_gaussian
 from commrl.core import keys
 
+NEGLIGIBLE = 0.01  # the slack in `peer_prices`, as a share of a report's total variance squared
+
 
 def zero_sum(score: Tensor, alive: Tensor) -> Tensor:
     """u_i = s_i - mean s over the living, and 0 for the dead. All are `[*B, N, 1]`."""
@@ -35,22 +37,34 @@ def synchrony(
 def peer_prices(report: Tensor, sent: Tensor) -> Tensor:
     """What one report of each sender is worth, from 0 to 1, judged over all the given steps.
 
-    A sender's profile C_i is the covariance of its reports with the sum of the others' reports.
-    Its price is the concordance `2 C_i · C / (|C_i|² + |C|²)` with the senders' median profile C.
-    That is 1 only at C_i = C, and 0 for reports that say nothing about the others'.
+    Two matrices describe a sender: the covariance of its reports with the sum of the others', and
+    their second moment about the team's usual report. The price is the product of how well each
+    matches the senders' median. So it is 1 only for a sender who is like its peers, and about 0 for
+    reports that say nothing about theirs.
 
     report `[*B, N, D]`, sent `[*B, N, 1]` bool -> `[N, 1]`
     """
     report, sent = (x.reshape(-1, *x.shape[-2:]) for x in (report, sent))
-    count = sent.sum(0)
-    usual = (report * sent).sum(0) / count.clamp(min=1)
-    news = (report - usual) * sent
-    others = news.sum(-2, keepdim=True) - news
-    profile = torch.einsum("snd,sne->nde", news, others).flatten(1) / count.clamp(min=1)
-    typical = _median(profile, count > 0)
-    size = profile.square().sum(-1, keepdim=True) + typical.square().sum()
+    count, spoke = sent.sum(0).clamp(min=1), sent.any(0)
+
+    def moment(first: Tensor, second: Tensor) -> Tensor:
+        return torch.einsum("snd,sne->nde", first, second).flatten(1) / count
+
+    usual = (report * sent).sum(0) / count
+    news, offset = (report - usual) * sent, (report - _median(usual, spoke)) * sent
+    # A liar can cancel the honest reports in the sum. Their covariances, near 0, must still match.
+    variance = _median(news.square().sum((0, 2))[:, None] / count, spoke)
+    slack = NEGLIGIBLE * variance.square()
+    shared = _match(moment(news, news.sum(-2, keepdim=True) - news), spoke, slack)
+    return shared * _match(moment(offset, offset), spoke, slack)
+
+
+def _match(each: Tensor, counted: Tensor, slack: Tensor) -> Tensor:
+    """`1 - |C_i - C|² / (|C_i|² + |C|² + slack)` for each row C_i and their median C, `[N, 1]`."""
+    typical = _median(each, counted)
+    size = each.square().sum(-1, keepdim=True) + typical.square().sum() + slack
     # A negative price would pay an honest agent with an unusual role to keep silent.
-    return 2 * (profile * typical).sum(-1, keepdim=True).relu() / size.clamp(min=1e-20)
+    return (1 - (each - typical).square().sum(-1, keepdim=True) / size.clamp(min=1e-20)).relu()
 
 
 def _median(values: Tensor, counted: Tensor) -> Tensor:

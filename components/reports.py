@@ -78,10 +78,15 @@ class GaussianLikelihood(Part):
 
 
 class ReportGenerator(Chain):
-    """Read hidden [*B, N, hidden] and the last consensus; write a report [*B, N, width].
+    """Write `message` `[*B, N, width]`, in (0, 1), from `hidden` and the last `consensus`.
 
-    Reports learn from their receivers' gradients. With `spread` above 0 they are sampled
-    instead, and learn from their sender's own return, synchrony included.
+    Args:
+        hidden: The size of `hidden`, which is `[*B, N, hidden]`.
+        width: The number of values in a report.
+        agents: The number of agents if each has its own weights, or None if they share them.
+        centred: Whether it reads the consensus and its noise minus ½.
+        spread: At 0, reports learn from their receivers' gradients. Above 0, a report's logit is
+            sampled with this deviation, and learns from its sender's own return, payment included.
     """
 
     def __init__(

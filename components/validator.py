@@ -26,9 +26,10 @@ def pooled_gaussian(offset: Tensor, alive: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class Consensus(Part):
-    """Write d = p - ½, where p is the mean report of the living and a missing one counts as ½.
+    """Write `consensus` d = p - ½ and an `inbox`, both `[*B, N, D]`, from the received reports.
 
-    The inbox is `gain · n · d` for n living agents, or p itself if not `centred`.
+    p is the mean report of the n living agents, and a missing one counts as ½. The inbox is
+    `gain · n · d`, or p itself if not `centred`.
     """
 
     def __init__(self, gain: float = 4.0, centred: bool = True) -> None:

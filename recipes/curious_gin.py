@@ -1,4 +1,4 @@
-"""GIN with its reward negated, which pays for surprise."""
+"""GIN with its paper's reward negated, which pays for surprise."""
 
 from commrl.recipes import gin
 

@@ -1,4 +1,11 @@
-"""GIN: agents report to a validator, which pays a zero-sum reward for agreeing with the consensus.
+"""GIN: agents report to a validator, which pays a zero-sum reward for honest reports.
+
+"Generative integration networks", submitted to ICLR 2020. In each round, agent i
+1. makes a report m_i in (0, 1)^D from its memory and the last consensus (`ReportGenerator`);
+2. sends it, or stays silent, by a learned gate;
+3. hears the mean of all reports (`Consensus`);
+4. is paid for how its reports go with its peers' (`PeerPayment`), or in the paper for confident
+   agreement with the consensus (`Synchrony`).
 
 python recipes/gin.py [TASK] [--gin.eta 0.3 ...]
 """

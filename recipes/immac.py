@@ -1,8 +1,11 @@
 """IMMAC: novelty decides who speaks and who is heard.
 
+Sun, Wu, Wang, Hu, Yang and Cong, "Intrinsic motivated multi-agent communication", AAMAS 2021.
+
 At each step, agent i
 1. updates its memory h_i, which is also its message;
-2. takes as its importance v_i the error of predicting a frozen random network (`RNDScorer`);
+2. takes as its importance v_i how far what it sees is from what its listeners expect
+   (`NewsScorer`), or in the paper the error of predicting a frozen random network (`RNDScorer`);
 3. sends h_i and v_i if v_i ≥ δ (`RateGate`, or the paper's `ThresholdGate`);
 4. hears c = Σ softmax(v)_j h_j over those who sent (`ImportanceAttention`);
 5. acts on h_i and c.
@@ -23,9 +26,10 @@ _DENSE = "blocker spread predator-prey/* traffic-junction/* combat/* smac/* smac
 
 DEFAULTS: list[dict[str, Any]] = [
     {"gate.kind": "importance", "receiver.kind": "importance", "novelty.kind": "news"},
-    # On these, every agent must be heard from the first step, and about equally.
+    # On these, every agent that speaks must be heard about equally.
     {"when": {"task": _DENSE}, "receiver.temperature": 4},
     {"when": {"task": "blocker"}, "message.remember": True},
+    # Spread needs no messages, and its curiosity bonus has RND at hand.
     {"when": {"task": "spread"}, "gate.rate": 1, "novelty.kind": "rnd"},
 ]
 PAPER = {

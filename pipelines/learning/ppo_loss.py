@@ -20,7 +20,11 @@ MAX_LOG_RATIO = 20.0  # keeps the exponential finite
 
 
 class MAPPOLoss(ReinforceLoss):
-    """PPO's clipped objective, with one ratio per agent over its action and its other draws."""
+    """PPO's clipped objective, with one ratio per agent over its action and its other draws.
+
+    Call it on minibatches `[B, T + 1]` of what `prepare` returns. It gives `ReinforceLoss`'s terms,
+    `kl` and `clip_fraction`. `clip` is how far the ratio may move; the rest is as in that class.
+    """
 
     def __init__(
         self,

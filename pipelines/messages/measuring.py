@@ -19,7 +19,7 @@ from commrl.pipelines.messages.tapping import Tapped
 from commrl.pipelines.messages.transcript import Transcript
 from commrl.pipelines.policy import Policy
 from commrl.pipelines.run import seeding
-from commrl.pipelines.run.evaluation import fresh_episodes, rehearsed
+from commrl.pipelines.run.evaluation import fresh_episodes, warm_up_defences
 from commrl.pipelines.statistics import Estimate, difference, mean_interval
 
 SENDER_EPISODES, FEWEST_SENDER_EPISODES = 1024, 32  # for all senders together, and for each
@@ -72,7 +72,7 @@ class _Trials:
 
     def __init__(self, tapped: Tapped, config: Config, env: TaskEnv, seed: int) -> None:
         self._tapped, self._config, self._env, self._seed = tapped, config, env, seed
-        self._records = rehearsed(tapped.policy, config, env, seed, seeding.REHEARSAL)
+        self._records = warm_up_defences(tapped.policy, config, env, seed, seeding.REHEARSAL)
 
     def mix_with(self, partner: Policy) -> None:
         if self._tapped.judged.sum() < 2:

@@ -23,7 +23,11 @@ def weight_sets(config: Config, env: TaskEnv) -> int | None:
 
 @builds_part
 def encoder(config: Config, env: TaskEnv) -> Module:
-    """Observation → the memory's projected input, through an embedding if there is one."""
+    """The layers between the observation and the memory. Put `memory` after them.
+
+    They write `embedding` `[*B, N, model.embedding]`, if that size is above 0, and the input of the
+    recurrent cell's gates.
+    """
     model, agents = config.model, weight_sets(config, env)
     gate_inputs = _CELLS[model.memory].gates * model.width
     first = components.ObservationEncoder(
@@ -48,7 +52,11 @@ def encoder(config: Config, env: TaskEnv) -> Module:
 
 @builds_part
 def memory(config: Config, env: TaskEnv, inbox: int = 0) -> Module:
-    """Projected input → hidden. It reads an inbox of this width if `message.remember` is on."""
+    """The recurrent cell that follows `encoder`. It writes `hidden` `[*B, N, model.width]`.
+
+    With `message.remember` on, it also reads an `inbox` of this width: the last step's if it stands
+    before the receiver, and this step's if it stands after it.
+    """
     hears = inbox if inbox and config.message.remember else 0
     return components.Memory(
         _CELLS[config.model.memory], config.model.width, hears, weight_sets(config, env)
@@ -57,6 +65,7 @@ def memory(config: Config, env: TaskEnv, inbox: int = 0) -> Module:
 
 @builds_part
 def novelty(config: Config, obs_size: int) -> Module:
+    """An `RNDScorer` with the run's `novelty` settings."""
     chosen = config.novelty
     return components.RNDScorer(obs_size, chosen.width, chosen.lr, chosen.weight_decay)
 
@@ -92,7 +101,10 @@ def scorer_if_needed(config: Config, env: TaskEnv) -> Module | None:
 
 @builds_part
 def gate(config: Config, env: TaskEnv) -> Module:
-    """The gate that `gate.kind` names. A learned one reads the message that it would send."""
+    """The gate that `gate.kind` names, which writes `sent` `[*B, N, 1]`.
+
+    A learned one reads the message that it would send, and one by importance needs a `scorer`.
+    """
     chosen = config.gate
     if chosen.kind == "open":
         return components.OpenGate()
@@ -114,7 +126,7 @@ def gate(config: Config, env: TaskEnv) -> Module:
 
 @builds_part
 def receiver(config: Config, env: TaskEnv) -> Module:
-    """The aggregator that `receiver.kind` names."""
+    """The aggregator that `receiver.kind` names, which writes `inbox` `[*B, N, message width]`."""
     chosen = config.receiver
     if chosen.kind in ("mean", "mean-of-others"):
         return components.MeanInbox(include_own=chosen.kind == "mean")
@@ -190,9 +202,13 @@ def scores(config: Config, env: TaskEnv) -> Key:
 
 @builds_part
 def head(config: Config, env: TaskEnv, inbox: int = 0, adds: Key | None = None) -> Module:
-    """Hidden and an inbox of this width → action, with what the run's learner trains.
+    """The parts that choose `action`, and write all else that the run's learner trains.
 
-    The key that it `adds`, [*B, N, actions], joins the values, logits or means before the choice.
+    Args:
+        config: The run's settings. Its learner decides between action values, logits and means.
+        env: The task.
+        inbox: The width of the `inbox` `[*B, N, inbox]` that is read beside `hidden`; 0 for none.
+        adds: A key `[*B, N, actions]` to add to the values, logits or means before the choice.
     """
     model, agents = config.model, weight_sets(config, env)
     own: dict[Key, int] = {keys.HIDDEN: model.width}
@@ -228,12 +244,13 @@ def head(config: Config, env: TaskEnv, inbox: int = 0, adds: Key | None = None) 
         parts.insert(1, components.Add(scores(config, env), adds))
     if not config.value_based:
         parts.append(components.Head(own, keys.VALUE, 1, model.head, agents))
-    if config.train.guess_state:
+    guesses_state = config.train.guess_state
+    if guesses_state:
         size = env.observation_spec[keys.STATE].shape[-1]
         parts.append(components.Head(features, keys.STATE_GUESS, size, agents=agents))
     if config.train.guess_observations:
         parts.append(components.Head(features, keys.OBSERVATION_GUESS, env.obs_size, agents=agents))
         parts.append(components.ObservationGuess(config.train.guess_observations))
-    if config.train.guess_state:
-        parts.append(components.StateGuess(config.train.guess_state))
+    if guesses_state:  # last, since stored weights are named by their place in the chain
+        parts.append(components.StateGuess(guesses_state))
     return Chain(*parts)

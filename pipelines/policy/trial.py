@@ -103,7 +103,8 @@ def _broken_rule(node: Node, values: dict[Key, Any], device: torch.device, acts:
     given = [_floats(value, lambda x: (1 + torch.rand_like(x)) / 20) for value in real]
     if not _same_at_first(outputs(given)[0], outputs(given)[0], 0):
         return ""  # it draws from a generator of its own
-    if leaks_along(0):
+    may_pool = getattr(node.module, "pools_steps", False) and not acts
+    if not may_pool and leaks_along(0):
         return "mixes episodes; keep statistics in `adapt` instead"
     crosses = acts and leaks_along(1)
     return "lets one agent read another's values without the channel" if crosses else ""

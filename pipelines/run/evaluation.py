@@ -84,7 +84,7 @@ def fresh_episodes(
         if (task := env.task.for_evaluation()) is not env.task:
             env = stack.enter_context(closing(TaskEnv(task, 1, 0, fault=env.fault)))
         if records is None:
-            records = rehearsed(policy, config, env, seed, seeding.REHEARSAL)
+            records = warm_up_defences(policy, config, env, seed, seeding.REHEARSAL)
         lasting, index = Lasting(), 0
         lasting.state = {key: x[torch.arange(BATCH) % len(x)] for key, x in records.state.items()}
         cut = window and env.task.steps_kept() > window + 1 and not env.task.drops
@@ -101,7 +101,9 @@ def fresh_episodes(
             episodes, index = episodes - count, index + 1
 
 
-def rehearsed(policy: Policy, config: Config, env: TaskEnv, seed: int, stream: int) -> Lasting:
+def warm_up_defences(
+    policy: Policy, config: Config, env: TaskEnv, seed: int, stream: int
+) -> Lasting:
     """The records that a defence has after its warm-up."""
     records = Lasting()
     for index in range(config.defence.warmup if policy.graph.lasting else 0):

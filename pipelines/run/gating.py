@@ -36,19 +36,19 @@ class _Search:
 
     def __init__(self, gate: Rated) -> None:
         self.gate, self._stride = gate, 0.0
-        self._ends: dict[bool, tuple[float, float]] = {}  # a bar and its miss, on either side
+        self._ends: dict[bool, tuple[float, float]] = {}  # a cutoff and its miss, on either side
 
-    def move(self, bar: float, miss: float) -> None:
-        """`bar` was clearly off by `miss`, and `adapt` has since made its own guess."""
-        self._ends[miss > 0] = bar, miss
+    def move(self, cutoff: float, miss: float) -> None:
+        """`cutoff` was clearly off by `miss`, and `adapt` has since made its own guess."""
+        self._ends[miss > 0] = cutoff, miss
         if len(self._ends) == 1:
-            self._stride = max(abs(self.gate.bar - bar), 2 * self._stride)
-            self.gate.set_bar(bar + math.copysign(self._stride, miss))
+            self._stride = max(abs(self.gate.cutoff - cutoff), 2 * self._stride)
+            self.gate.set_cutoff(cutoff + math.copysign(self._stride, miss))
         else:
             (low, over), (high, under) = self._ends[True], self._ends[False]
             # Interpolate linearly, but stay in the bracket's middle half so that it shrinks
             # quickly even where the send rate jumps.
-            self.gate.set_bar(low + (high - low) * min(max(over / (over - under), 0.25), 0.75))
+            self.gate.set_cutoff(low + (high - low) * min(max(over / (over - under), 0.25), 0.75))
 
 
 @torch.no_grad()
@@ -90,7 +90,7 @@ def fit_gates(policy: Policy, config: Config, env: TaskEnv) -> None:
 
 
 def _adapt(inputs: dict[Any, list[list[Tensor]]], tried: list[tuple[_Search, float, bool]]) -> None:
-    bars = [search.gate.bar for search, _, _ in tried]
+    cutoffs = [search.gate.cutoff for search, _, _ in tried]
     # The noise that breaks ties is part of what a threshold means, so it stays as it is.
     gates = (search.gate for search, _, _ in tried)
     dithers = [(x.dither, x.dither.clone()) for x in gates if isinstance(x, RateGate) and x.dither]
@@ -98,8 +98,8 @@ def _adapt(inputs: dict[Any, list[list[Tensor]]], tried: list[tuple[_Search, flo
         part.adapt(*map(torch.cat, zip(*batches, strict=True)))
     for dither, before in dithers:
         dither.copy_(before)
-    for bar, (search, miss, clear) in zip(bars, tried, strict=True):
-        search.move(bar, miss) if clear else search.gate.set_bar(bar)
+    for cutoff, (search, miss, clear) in zip(cutoffs, tried, strict=True):
+        search.move(cutoff, miss) if clear else search.gate.set_cutoff(cutoff)
 
 
 def _counts(episodes: TensorDictBase, teams: int) -> Tensor:

@@ -71,7 +71,7 @@ def restore(
     """
     trained, state = folder.read_config()[0], folder.read_checkpoint(["policy", "history"])
     tied = trained.env != config.env and not (trained.model.shared or resizes)
-    with checkpoints.fitting("policy", "; separate weights fix a team's size" * tied):
+    with checkpoints.fitting("policy", "; separate weights fix a team's size" if tied else ""):
         settled, greedy = state["history"].get("settled", {}), folder.read_mode()
         saved, rows = state["policy"] | (settled or {}), state["history"]["rows"]
         if resizes and rows and "agents" in rows[-1]:
@@ -101,11 +101,15 @@ def restore(
     if moved or settled is None:
         fit_gates(policy, config, env)
     if moved or settled is None or config.defence != trained.defence:
-        vet(policy, config, env, parts, trained.env if config.task == trained.task else config.env)
+        fit_defences_to_health(
+            policy, config, env, parts, trained.env if config.task == trained.task else config.env
+        )
     return config
 
 
-def vet(policy: Policy, config: Config, env: TaskEnv, parts: Builder, sound: Settings) -> None:
+def fit_defences_to_health(
+    policy: Policy, config: Config, env: TaskEnv, parts: Builder, sound: Settings
+) -> None:
     """Show the defences their team in health: over this link, with no liar, on the `sound` task."""
     if not settling.verdicts(policy):
         return

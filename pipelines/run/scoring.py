@@ -16,7 +16,7 @@ from commrl.pipelines.run.evaluation import evaluate
 from commrl.pipelines.run.findings import findings
 from commrl.pipelines.run.gating import fit_gates
 from commrl.pipelines.run.history import History
-from commrl.pipelines.run.restoring import Builder, vet
+from commrl.pipelines.run.restoring import Builder, fit_defences_to_health
 
 
 class Scoring:
@@ -66,7 +66,7 @@ class Scoring:
             if not config.liars.frozen_team:  # a frozen team was refitted as it was loaded
                 with policy.evaluating():
                     fit_gates(policy, config, env)
-                vet(policy, config, env, self._parts, config.env)
+                fit_defences_to_health(policy, config, env, self._parts, config.env)
             self._history.settled = {
                 name: value.clone()
                 for name, value in policy.state_dict().items()

@@ -11,7 +11,7 @@ from commrl.pipelines.config import Config
 from commrl.pipelines.learning.playing import Lasting
 from commrl.pipelines.policy import Policy
 from commrl.pipelines.run import seeding
-from commrl.pipelines.run.evaluation import BATCH, evaluate, rehearsed
+from commrl.pipelines.run.evaluation import BATCH, evaluate, warm_up_defences
 from commrl.pipelines.run.metrics import judged_return
 
 FEWEST_EPISODES, FEWEST_LONG_EPISODES = 32, 4
@@ -46,7 +46,7 @@ def healthy_records(policy: Policy, config: Config, env: TaskEnv) -> Lasting:
     for verdict in verdicts(policy):
         verdict.lenient = True
     try:
-        return rehearsed(policy, config, env, config.seed, seeding.HEALTHY)
+        return warm_up_defences(policy, config, env, config.seed, seeding.HEALTHY)
     finally:
         for verdict in verdicts(policy):
             verdict.lenient = False

@@ -9,8 +9,8 @@ from torch.testing import assert_close
 
 from commrl import components
 from commrl.components.aggregators import mean_inbox
+from commrl.components.payment import synchrony
 from commrl.components.reports import LOGIT, NOISE
-from commrl.components.validator import synchrony
 from commrl.core import keys
 
 

@@ -8,8 +8,9 @@ from torch.testing import assert_close
 from commrl.components import defences, trust
 from commrl.components.liars import INFLATED, LearnedLiar
 from commrl.components.packets import ARRIVED, OWN, OWN_OPEN, PACKET, Layout
+from commrl.components.payment import synchrony
 from commrl.components.scoring import bernoulli_score, gaussian_score
-from commrl.components.validator import GaussianConsensus, synchrony
+from commrl.components.validator import GaussianConsensus
 from commrl.core import keys
 from commrl.pipelines.config.sections import Optim
 from commrl.pipelines.learning import ReinforceLoss, Updater
@@ -69,7 +70,7 @@ def test_the_liars_can_be_any_run_of_agents(kind):
 
 
 @pytest.mark.parametrize(
-    "kind", ["stuck", "random", "replaying", "inverted", "gradient", "learned"]
+    "kind", ["stuck", "random", "replaying", "echoing", "inverted", "gradient", "learned"]
 )
 def test_a_lie_is_the_liars_alone_and_within_range(kind):
     _, _, seen = lied(kind)
@@ -85,6 +86,25 @@ def test_a_lie_is_the_liars_alone_and_within_range(kind):
     }
     if kind in expected:
         assert_close(sent[:, :, 3], expected[kind][:, :, 3])
+
+
+def test_an_echo_is_the_honest_agents_last_mean():
+    seen = lied("echoing", gate_kind="open")[2]
+    assert_close(seen[PACKET][:, 1:, 3], seen[OWN][:, :-1, :3].mean(2))
+    assert_close(seen[PACKET][:, 0, 3], seen[OWN][:, 0, 3])
+
+
+def test_a_greedy_liar_learns_to_be_paid_more():
+    paid = {}
+    for greed in (0, 100):
+        torch.manual_seed(0)
+        liar = {"liars": {"count": 1, "greed": greed, "lr": 0.01}, "train.envs": 32}
+        config, env, policy = build("gin", "beacon", liar)
+        trainer = LiarTrainer(policy, config, env)
+        for _ in range(15):
+            trainer.step(episodes := play(env, policy, explore=True))
+        paid[greed] = episodes[keys.SYNCHRONY][:, :-1, 3].mean()
+    assert paid[100] > paid[0] + 0.05
 
 
 def test_muting_inflating_and_colluding():
