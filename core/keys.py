@@ -136,7 +136,7 @@ ACTION = (AGENTS, "action")
 
 # Any number of parts and rounds may write these keys, and a policy pools them.
 BITS = (AGENTS, "bits")
-"""`[*B, N, 1]`: the bits that each agent sent."""
+"""`[*B, N, 1]`: the bits that each agent sent. What a part writes here adds to the channel's."""
 LOG_PROB = (AGENTS, "log_prob")
 """`[*B, N, 1]`: the log-probability of a sample that a policy gradient should train."""
 ENTROPY = (AGENTS, "entropy")

@@ -32,7 +32,9 @@ class EpisodeLoss(LossModule):
         super().__init__()
         for key in self.needs:
             policy.require(
-                key, type(self).__name__, "; the head follows --learner, so name this loss's"
+                key,
+                type(self).__name__,
+                "; the head and the loss must suit the same learner, so check --learner",
             )
         self.policy, self.returns, self.on_steps = policy, train, OnSteps(policy)
         if self._wanted(lagged=True):
