@@ -7,9 +7,12 @@ aggregator and can be added to a trained team.
 import torch
 from torch import Tensor
 
-from commrl.components.packets import ARRIVED, OWN, Layout, is_own
+from commrl.components.packets import ARRIVED, OWN, OWN_OPEN, Layout, is_own
 from commrl.components.part import Part
 from commrl.core import keys
+
+UNBOUNDED = 1e9
+RIDGE = 0.1  # so that noise along axes that honest packets hardly use does not count as a lie
 
 
 class ClipImportance(Part):
@@ -30,6 +33,45 @@ class ClipImportance(Part):
 
     def adapt(self, arrived: Tensor, own: Tensor) -> None:
         self.ceiling[self.scores] = own.flatten(0, -2)[:, self.scores].quantile(self.quantile, 0)
+
+
+class ClipOutliers(Part):
+    """Move each packet that arrived back to the region that recent honest packets filled.
+
+    That region is a box along their principal axes, cut by the ellipsoid that holds them all. A
+    packet inside it is unchanged, but for rounding. It needs no record, and so no identities.
+    """
+
+    mean: Tensor
+    axes: Tensor
+    low: Tensor
+    high: Tensor
+    precision: Tensor  # along each axis, such that the ellipsoid has radius 1
+
+    def __init__(self, size: int) -> None:
+        super().__init__([ARRIVED, keys.DELIVERED, OWN, OWN_OPEN], [ARRIVED])
+        self.register_buffer("mean", torch.zeros(size))
+        self.register_buffer("axes", torch.eye(size))
+        self.register_buffer("low", torch.full((size,), -UNBOUNDED))
+        self.register_buffer("high", torch.full((size,), UNBOUNDED))
+        self.register_buffer("precision", torch.zeros(size))
+
+    def compute(self, arrived: Tensor, delivered: Tensor, *unused: Tensor) -> Tensor:
+        along = ((arrived - self.mean) @ self.axes).maximum(self.low).minimum(self.high)
+        along = along * (along.square() * self.precision).sum(-1, keepdim=True).clamp(min=1).rsqrt()
+        return (along @ self.axes.T + self.mean) * delivered.unsqueeze(-1)
+
+    def adapt(self, arrived: Tensor, delivered: Tensor, own: Tensor, own_open: Tensor) -> None:
+        if len(sent := own[own_open.squeeze(-1) > 0]) < 2:
+            return
+        self.mean.copy_(sent.mean(0))
+        variance, axes = torch.linalg.eigh(torch.atleast_2d(sent.T.cov()))
+        along = (sent - self.mean) @ axes
+        precision = 1 / (variance.clamp(min=0) + RIDGE * variance.mean() + 1e-12)
+        self.axes.copy_(axes)
+        self.low.copy_(along.amin(0))
+        self.high.copy_(along.amax(0))
+        self.precision.copy_(precision / (along.square() @ precision).max().clamp(min=1e-12))
 
 
 class Weigh(Part):

@@ -103,6 +103,7 @@ class Faults(Settings):
 @dataclass(frozen=True, kw_only=True)
 class Defence(Settings):
     reliability: bool = setting(False, "distrust senders whose record is unlike one's own")
+    outliers: bool = setting(False, "move packets back to the region that honest ones fill")
     alike: bool = setting(False, "senders who keep saying the same share one vote")
     rate: float = setting(0.0007, "how fast a sender's record moves, per exchange", 1e-6, 1)
     tolerance: float = setting(0.08, "how far a record may differ from one's own", 1e-3, 100)
@@ -114,4 +115,5 @@ class Defence(Settings):
 
     @property
     def active(self) -> bool:
-        return self.reliability or self.alike or self.average != "mean" or self.clip is not None
+        chosen = self.reliability or self.outliers or self.alike
+        return chosen or self.average != "mean" or self.clip is not None

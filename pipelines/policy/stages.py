@@ -290,6 +290,8 @@ class LinkBuilder:
                 scorer = trust.KernelScore(message, layout.widths.get(keys.MESSAGE, layout.size))
             weights = trust.Reliability(self.agents, scorer, chosen.rate, chosen.tolerance)
             yield "reliability", weights
+        if chosen.outliers:  # after the records, which must see a lie at its full size
+            yield "outliers", defences.ClipOutliers(layout.size)
         if chosen.alike or chosen.reliability:
             yield "weigh", defences.Weigh(0.5 if self.reports else None)
         if chosen.average != "mean":

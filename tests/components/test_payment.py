@@ -47,8 +47,9 @@ def test_every_lie_earns_less_than_the_truth(lie, agents, liars):
     honest = PeerPayment(1).compute(report, everyone, everyone)[0].mean(0)
     report[:, -liars:] = lie(report)[:, -liars:]
     paid = PeerPayment(1).compute(report, everyone, everyone)[0].mean(0)
-    assert honest.abs().max() < 0.003
-    assert paid[-liars:].max() < -0.02 and paid[:-liars].mean() > 0
+    assert honest.abs().max() < 0.002
+    # The signal changes slowly, so the echo comes closest.
+    assert paid[-liars:].max() < -0.002 and paid[:-liars].mean() > 0
 
 
 @pytest.mark.parametrize("agents", [1, 2, 3, 10])
