@@ -1,9 +1,10 @@
-"""The papers' claims in docs/results.md, from the per-seed files in docs/data.
+"""The docs' tables of studies, from the per-seed files in docs/data.
 
 python benchmarks/claims.py [DIR]
 
-It rebuilds the page's tables and its figure. Given DIR, it first rewrites those files from the
-studies that `commrl reproduce NAME --out DIR/NAME` left there.
+It rebuilds those tables and one figure. Given DIR, it first rewrites those files from the
+studies that `commrl reproduce NAME --out DIR/NAME` left there, and from examples/gates.toml's
+sweep in DIR/gates.
 """
 
 import csv
@@ -22,6 +23,8 @@ from commrl.pipelines.statistics import Estimate, mean_interval
 from commrl.recipes.papers import STUDIES
 
 DOCS = Path(__file__).parents[1] / "docs"
+PAGES = ("results.md", "methods.md", "immac.md", "gin.md")
+ALL_STUDIES = STUDIES | {"gates": DOCS.parent / "examples" / "gates.toml"}
 SCORES, CURVES = ("return", "success", "send_rate"), ("true_reports", "synchrony")
 FIVE = "combat/5m_vs_6m"
 # The GIN paper's Table 1. Its scale is not ours, so only its order is a claim.
@@ -193,6 +196,16 @@ def ablation(study: str, *beside: str) -> Table:
     return table
 
 
+def junction() -> Table:
+    (task,), table = distinct(read("gin-ablation"), "task"), [["", "Return", "Success, %"]]
+    found = {
+        name: [seeds("gin-ablation", task, name, score) for score in ("return", "success")]
+        for name in ("ic3net", "gin")
+    }
+    found["gin` minus `ic3net"] = list(np.subtract(found["gin"], found["ic3net"]))
+    return table + [[f"`{name}`", *(shown(x, task) for x in row)] for name, row in found.items()]
+
+
 def presets() -> Table:
     table = [["", "Task", "Frames", "Default", "`--preset paper`", "The default is better"]]
     for method in ("immac", "gin"):
@@ -228,19 +241,37 @@ def stressed() -> Table:
     return table
 
 
-def page() -> str:
-    """docs/results.md, with the table under each `<!-- NAME -->` made anew."""
+def news() -> Table:
+    """IMMAC's gate against a random one, and the share that it keeps of always sending's gain."""
+    table = [["", "Silent", "Always", "Rate", "News", "Random", "News minus random", "Gain kept"]]
+    for task in distinct(read("gates"), "task"):
+        silent, always = (seeds("gates", task, name).mean() for name in ("silent", "always"))
+        for rate in (0.1, 0.3):
+            names = [f"{gate} gate.rate={rate}" for gate in ("news", "random")]
+            ours, chance = (seeds("gates", task, name) for name in names)
+            sent = (seeds("gates", task, name, "send_rate").mean() for name in names)
+            cells = [
+                f"{x.mean():.2f} at {y:.3f}" for x, y in zip((ours, chance), sent, strict=True)
+            ]
+            kept = f"{(ours.mean() - silent) / (always - silent):.0%}"
+            ends = [f"`{task}`", f"{silent:.2f}", f"{always:.2f}"] if rate == 0.1 else [""] * 3
+            table.append([*ends, str(rate), *cells, judged(ours - chance, task), kept])
+    return table
+
+
+def pages() -> dict[str, str]:
+    """Each of `PAGES`, with the table under each `<!-- NAME -->` made anew."""
     both = [("immac-tarmac", "tarmac"), ("immac-tarmac", "immac")]
     tables = {
         "immac": scores("immac"),
         "immac_claims": differences("immac", [("tarmac", "silent"), ("immac", "silent"), *both]),
         "immac_ablation": ablation("immac", "tarmac", "immac-tarmac"),
-        "gin_ablation": ablation("gin", "ic3net", "gin"),
+        "gin_ablation": junction(),
         "gin": scores("gin"),
         "gin_claims": differences("gin", list(zip(GIN_METHODS[1:], GIN_METHODS, strict=False))),
     } | {
         make.__name__: make()
-        for make in (gate, gate_claims, adversary, presets, all_methods, stressed)
+        for make in (gate, gate_claims, news, adversary, presets, all_methods, stressed)
     }
 
     def filled(marker: re.Match) -> str:
@@ -248,8 +279,8 @@ def page() -> str:
         lines = (f"| {' | '.join(row)} |\n" for row in [heading, ["---"] * len(heading), *rows])
         return f"<!-- {marker[1]} -->\n{''.join(lines)}"
 
-    text = (DOCS / "results.md").read_text(encoding="utf-8")
-    return re.sub(r"<!-- (\w+) -->\n(?:\|.*\n)*", filled, text)
+    texts = {name: (DOCS / name).read_text(encoding="utf-8") for name in PAGES}
+    return {k: re.sub(r"<!-- (\w+) -->\n(?:\|.*\n)*", filled, text) for k, text in texts.items()}
 
 
 def figure() -> Figure:
@@ -274,8 +305,9 @@ def figure() -> Figure:
 
 
 if __name__ == "__main__":
-    for folder in (Path(root, study) for root in sys.argv[1:] for study in STUDIES):
+    for folder in (Path(root, study) for root in sys.argv[1:] for study in ALL_STUDIES):
         if folder.exists():
             collect(folder.name, folder)
-    (DOCS / "results.md").write_text(page(), encoding="utf-8")
+    for name, text in pages().items():
+        (DOCS / name).write_text(text, encoding="utf-8")
     figure().savefig(DOCS / "synchrony.png", dpi=90)

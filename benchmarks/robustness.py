@@ -103,18 +103,18 @@ def payment(agents: int, liars: int) -> Any:
 
 
 def defence(method: str, task: str) -> Any:
-    """What reliability weights cost with no liar, and recover against the worst of them."""
+    """What the defences cost with no liar, and recover against the worst of them."""
 
     def experiment(out: Path, seed: dict[str, int]) -> Figures:
         name = "gin-of-3" if (method, task) == ("gin", PREDATORS) else f"{method}-{task[:7]}"
         team = trained(out, name, method, task, seed)
-        settings = {"defence.reliability": True, "eval.episodes": 512}
+        settings = {"defence": {"reliability": True, "outliers": True}, "eval.episodes": 512}
         report = attacked(team, out / f"defended-{team.name}", settings, 1, 100_000)
         rows = report["liars"]
         yield "muted", rows["muted"]["undefended"]["honest_return"]
         for side, worst in report["worst"].items():
             yield f"no liar, {side}", rows["none"][side]["honest_return"]
-            noisy = {"channel.noise": 0.1, "defence.reliability": side == "defended"}
+            noisy = {"channel.noise": 0.1} | (settings if side == "defended" else {})
             yield f"no liar, noise, {side}", api.evaluate(team, noisy, episodes=512)["return"]
             yield f"worst liar, {side} ({worst})", rows[worst][side]["honest_return"]
         yield "recovered", report.get("recovered", math.nan)

@@ -22,7 +22,6 @@ GROUPS = {
         "immac blocker",
         "silent blocker",
         "immac beacon --gate.rate 0.1",
-        "immac beacon --gate.rate 0.1 --frames 600000",
         "immac beacon --gate.rate 0.1 --gate.kind random",
         "silent beacon",
         "gin predator-prey/easy-competitive",
@@ -44,9 +43,13 @@ GROUPS = {
         for method in (talking, "silent")
     ],
     "spread": ["immac spread", "silent spread"],
-    "combat": ["silent combat/3m", "immac combat/5m_vs_6m", "silent combat/5m_vs_6m"],
+    "combat": [
+        "silent combat/3m",
+        "immac combat/5m_vs_6m --novelty.kind rnd",
+        "silent combat/5m_vs_6m",
+    ],
     "combat-hard": [
-        f"immac combat/{name}"
+        f"immac combat/{name} --novelty.kind rnd"
         for name in ("2c_vs_64zg", "MMM2", "3s5z_vs_3s6z", "6h_vs_8z", "corridor")
     ],
     "field": [
@@ -80,7 +83,7 @@ GROUPS = {
     # BenchMARL's settings of the task.
     "navigation": ["silent vmas/navigation --env.n_agents 3 --env.shared_rew false"],
     "immac": [
-        f"immac beacon {change}"
+        f"immac beacon --novelty.kind rnd {change}"
         for change in (
             "--gate.threshold 0.005",
             "--gate.rate 0.1 --message.remember false",
@@ -93,18 +96,17 @@ GROUPS = {
         )
     ],
     "gin": [
-        "curious-gin predator-prey/easy-competitive",
+        *(f"gin predator-prey/easy-competitive --gin.rule {x}" for x in ("quadratic", "spherical")),
         *(
-            f"gin predator-prey/easy-competitive {change}"
+            f"gin predator-prey/easy-competitive --gin.rule log {change}"
             for change in (
+                "",
                 "--gin.eta 0",
                 "--gin.eta -10",
                 "--gin.spread 0.5",
                 "--gin.centred false",
                 "--gin.update-each-round true",
                 "--model.shared false",
-                "--gin.rule quadratic",
-                "--gin.rule spherical",
                 "--gin.reports gaussian",
                 "--gin.reports discrete",
             )
@@ -122,6 +124,7 @@ COLUMNS = {
     "success": 3,
     "length": 2,
     "send_rate": 3,
+    "bits_per_step": 1,
     "completed": 1,
     "summed_return": 3,
     "CPU s": 0,

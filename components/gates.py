@@ -137,7 +137,7 @@ class RateGate(Rated):
         if self.rate in (0, 1):
             return chance
         important, ready = importance + self.dither * uniform >= self.threshold, self.dither > 0
-        return (important & ready) | (chance & ~ready)  # onnxruntime has no `where` for booleans
+        return important.where(ready, chance)
 
     def adapt(self, importance: Tensor, *allowed: Tensor) -> None:
         scores = importance.flatten().float()

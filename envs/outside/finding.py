@@ -1,6 +1,7 @@
 """From an outside task's name to the environment. Only `Source` imports anything."""
 
 import dis
+import functools
 import importlib
 import inspect
 import re
@@ -65,6 +66,9 @@ def runs_users_code(name: str) -> bool:
 def parameters(function: Any) -> Mapping[str, inspect.Parameter]:
     """A callable's parameters, or `*args, **kwargs` if it has no signature."""
     try:
+        if isinstance(function, type) and inspect.isfunction(init := function.__init__):  # type: ignore[misc]
+            # A metaclass, such as that of TorchRL's environments, would hide these.
+            function = functools.partial(init, None)
         return inspect.signature(function).parameters
     except (TypeError, ValueError):  # as for one written in C
         return inspect.signature(lambda *arguments, **options: None).parameters

@@ -311,9 +311,8 @@ class TorchRLTask(OutsideTask):
         env = self.source.make(num_envs=count, device=self.device)
         if not self.source.takes("num_envs") or env.batch_size != (count,):
             raise InputError(
-                f"{self.source.name} must give an environment with no batch, or be a function "
-                "(not a class) that takes num_envs and gives a batch of that size; "
-                f"it gave {tuple(env.batch_size)}"
+                f"{self.source.name} must give an environment with no batch, or take num_envs and "
+                f"give a batch of that size; it gave {tuple(env.batch_size)}"
             )
         return env
 

@@ -26,6 +26,7 @@ from commrl.core import choices, keys
 from commrl.core.errors import InputError
 from commrl.core.keys import Key
 from commrl.envs import TaskEnv
+from commrl.pipelines.export.booleans import SelectAsLogic
 from commrl.pipelines.export.draws import Draws
 from commrl.pipelines.policy import Policy
 from commrl.pipelines.policy.graph import Node, is_ours
@@ -260,7 +261,8 @@ class Stage(nn.Module):
         self.outputs = self._named(self.inputs)
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        return tuple(self._named(dict(zip(self.inputs, inputs, strict=True))).values())
+        with SelectAsLogic():
+            return tuple(self._named(dict(zip(self.inputs, inputs, strict=True))).values())
 
     def _named(self, inputs: dict[str, Any]) -> dict[str, Tensor]:
         agent, index = self._agent, self._index

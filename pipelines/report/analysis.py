@@ -10,7 +10,7 @@ from commrl.core.errors import unknown_name
 from commrl.pipelines import statistics
 from commrl.pipelines.report.metrics import Metric, metric_for
 from commrl.pipelines.report.options import ReportOptions
-from commrl.pipelines.report.results import Result, Results, Seeds
+from commrl.pipelines.report.results import Result, Results, Seeds, decides_episodes
 from commrl.pipelines.report.selection import select, shown_names, without_settings
 from commrl.pipelines.run.metrics import HEADLINE
 from commrl.pipelines.statistics import LEVEL, Estimate, mean_interval
@@ -193,7 +193,7 @@ def _mark_best(rows: list[Row], corrected: bool) -> None:
 
 def _episodes(run: Result) -> tuple:
     """With the seed, what decides the episodes of a run's last evaluation."""
-    task = {k: v for k, v in run.settings.items() if k == "task" or k.startswith("env.")}
+    task = {k: v for k, v in run.settings.items() if k == "task" or decides_episodes(k)}
     task.pop("env.commrl_format_1", None)
     return task, run.scores["episodes"], run.settings["device"].partition(":")[0]
 

@@ -110,7 +110,7 @@ def _of_loose_runs(path: Path) -> Results:
             kinds[result.settings["task"], result.settings["method"]].append((name, result))
     for (task, method), runs in kinds.items():
         on_task = [result for (t, _), others in kinds.items() if t == task for _, result in others]
-        of_task = [key for key in _varying(on_task) if key.startswith("env.")]
+        of_task = [key for key in _varying(on_task) if decides_episodes(key)]
         of_method = [key for key in _varying([result for _, result in runs]) if key not in of_task]
         labels: dict[str, str] = {}
         for name, result in runs:
@@ -187,3 +187,8 @@ def _read(path: Path, name: str, results: Results, explained: bool = False) -> I
         )
     except (OSError, ValueError, KeyError, TypeError, csv.Error) as error:
         results.missing.append(f"{name} cannot be read: {error}")
+
+
+def decides_episodes(setting: str) -> bool:
+    """Whether it is an option of the task. The kind of action is the learner's choice."""
+    return setting.startswith("env.") and setting != "env.commrl_discrete"

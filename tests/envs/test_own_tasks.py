@@ -127,6 +127,16 @@ def test_a_torchrl_environment_draws_apart_from_the_policy(root, monkeypatch):
     assert torch.equal(*seen) and seen[0].std() > 0
 
 
+def test_a_torchrl_class_is_given_its_batch_size(root, monkeypatch):
+    monkeypatch.syspath_prepend(root / "examples")
+    Path("sized.py").write_text(
+        "import plain_torchrl\nclass Sized(plain_torchrl.Sums):\n"
+        "    def __init__(self, num_envs):\n"
+        "        plain_torchrl.ENVS = num_envs\n        super().__init__()"
+    )
+    assert len(envs.make("sized:Sized", 3).reset()[keys.OBSERVATION]) == 3
+
+
 @pytest.mark.parametrize(("learner", "channel"), [("mappo", "own"), ("qmix", "shared")])
 def test_each_team_learns_its_own_policy(learner, channel):
     summary = train(

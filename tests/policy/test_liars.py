@@ -237,3 +237,13 @@ def test_a_defence_reads_only_what_was_delivered():
         episodes = play(env, policy, explore=True)
         results.append(policy.unroll(episodes, [keys.LOGITS])[keys.LOGITS][:, :, :3])
     assert torch.equal(*results)
+
+
+def test_outliers_are_moved_to_the_honest_region_and_honest_packets_are_not():
+    # Honest packets lie on the diagonal from -1 to 1, so (1, -1) is within each value's range.
+    honest, part = torch.linspace(-1, 1, 101)[:, None].expand(-1, 2), defences.ClipOutliers(2)
+    part.adapt(None, None, honest, torch.ones(101, 1))
+    arrived = torch.tensor([[[0.5, 0.5], [1.0, -1.0], [3.0, 3.0], [0.0, 0.0]]])
+    clipped = part.compute(arrived, torch.tensor([[True, True, True, False]]))
+    expected = torch.tensor([[[0.5, 0.5], [0.0, 0.0], [1.0, 1.0], [0.0, 0.0]]])
+    assert_close(clipped, expected, atol=1e-5, rtol=0)

@@ -18,6 +18,7 @@ from commrl.components.links import DENIED
 from commrl.core import choices, keys
 from commrl.core.errors import InputError
 from commrl.pipelines.export import runtime
+from commrl.pipelines.export.booleans import SelectAsLogic
 from commrl.pipelines.export.draws import Draws
 from commrl.pipelines.policy.graph import run
 from commrl.recipes import api, outputs
@@ -31,6 +32,7 @@ CASES = [(method, *CARS) for method in METHODS if method != "curious-gin"]
 CASES += [
     ("gin", "beacon", DEFENDED | {"defence.warmup": 0, "channel.bits": 4, "message.rounds": 1}),
     ("immac", "beacon", {"channel.budget": 1, "defence.average": "median", "defence.clip": 0.8}),
+    ("commnet", "beacon", {"defence.outliers": True}),
     ("ic3net", "beacon", {"preset": "paper", "model.shared": False, "env.agents": 2}),
     (
         "tarmac",
@@ -234,3 +236,15 @@ def test_packing_is_tight_and_loses_nothing(bits):
     payloads = b"".join(runtime.pack(packet, message) for packet in packets)
     assert len(payloads) == 3 * message["bytes"]
     assert np.array_equal(runtime.unpack(payloads, message), packets)
+
+
+def test_a_choice_between_booleans_is_exported_as_logic():
+    chosen, first, second = torch.rand(3, 50) < 0.5
+
+    def choices_made():
+        both = [torch.where(chosen, first, second), first.where(chosen, False)]
+        return torch.stack([*both, first.masked_fill(chosen, True)])
+
+    expected = choices_made()
+    with SelectAsLogic():
+        assert torch.equal(choices_made(), expected)

@@ -32,15 +32,16 @@ def test_a_comparison_has_three_seeds_and_equal_budgets(name, size):
     assert len(study.seeds) >= 3 and all(len(kinds) == 1 for kinds in budgets.values())
 
 
-def test_the_page_is_built_from_its_data(root):
-    assert claims.page() == (root / "docs" / "results.md").read_text(encoding="utf-8")
+def test_the_pages_are_built_from_their_data(root):
+    for name, text in claims.pages().items():
+        assert text == (root / "docs" / name).read_text(encoding="utf-8")
     assert len(claims.figure().axes[0].lines) == 18
 
 
 def test_the_data_came_from_the_settings_that_are_shipped():
     """If this fails, a default has changed: reproduce that study, or pin the old value in it."""
     settings = []
-    for name, path in STUDIES.items():
+    for name, path in claims.ALL_STUDIES.items():
         jobs = {(job.arena, job.label, str(job.seed)): job for job in read_study(path).jobs()}
         for row in claims.read(name):
             job = jobs[row["task"], row["method"], row["seed"]]

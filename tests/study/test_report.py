@@ -112,6 +112,14 @@ def test_loose_runs_of_an_edited_recipe_are_not_pooled(tmp_path):
     ]
 
 
+def test_learners_with_different_kinds_of_action_are_compared(tmp_path):
+    for seed in (1, 2, 3):
+        fake_run(tmp_path / f"a{seed}", "immac", "vmas/balance", seed, seed, {"learner": "qmix"})
+        fake_run(tmp_path / f"b{seed}", "silent", "vmas/balance", seed, seed - 1)
+    rows = analyse(read_results(tmp_path)).rows
+    assert [row.difference.value for row in rows if row.difference] == [1]
+
+
 def test_a_report_says_what_makes_a_comparison_unfair(tmp_path):
     for seed in (1, 2):
         fake_run(tmp_path / f"a{seed}", "gin", "beacon", seed, 1, {"frames": 900})
