@@ -59,6 +59,8 @@ nav:
   - Using commrl:
       - Runs: runs.md
       - methods.md
+      - immac.md
+      - gin.md
       - tasks.md
       - combat.md
       - channel.md
