@@ -40,14 +40,14 @@ class NewsScorer(Part):
 
     def __init__(self, width: int, features: Key = keys.EMBEDDING) -> None:
         state = {LAST: width, EXPECTED: width, keys.SPOKE: 1}
-        super().__init__([features, keys.IS_INIT, *state], [keys.IMPORTANCE, LAST, EXPECTED], state)
+        super().__init__([features, *state], [keys.IMPORTANCE, LAST, EXPECTED], state)
         self.register_buffer("mean", torch.zeros(width))
         self.register_buffer("transition", torch.eye(width))
         self.register_buffer("precision", torch.ones(width))
         self.register_buffer("bound", torch.ones(width))
 
     def compute(
-        self, features: Tensor, is_init: Tensor, last: Tensor, expected: Tensor, spoke: Tensor
+        self, features: Tensor, last: Tensor, expected: Tensor, spoke: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         features = features.detach()
         expected = expected.lerp(last - self.mean, spoke) @ self.transition
@@ -56,9 +56,10 @@ class NewsScorer(Part):
         error = features - self.mean - expected
         return (error.square() * self.precision).mean(-1, keepdim=True), features, expected
 
-    def adapt(self, features: Tensor, is_init: Tensor, last: Tensor, *unused: Tensor) -> None:
+    def adapt(self, features: Tensor, last: Tensor, *unused: Tensor) -> None:
         self.mean.copy_(features.mean(0))
-        now, before = features - self.mean, (last - self.mean) * ~is_init
+        follows = last.any(-1, keepdim=True)  # carried state is all zeros as a life starts
+        now, before = features - self.mean, (last - self.mean) * follows
         gram = before.T @ before
         gram.diagonal().add_(RIDGE * gram.diagonal().mean() + 1e-9)
         self.transition.copy_(torch.linalg.solve(gram, before.T @ now))

@@ -28,7 +28,8 @@ DEFAULTS: list[dict[str, Any]] = [
     {"gate.kind": "importance", "receiver.kind": "importance", "novelty.kind": "news"},
     # On these, every agent that speaks must be heard about equally.
     {"when": {"task": _DENSE}, "receiver.temperature": 4},
-    {"when": {"task": "blocker"}, "message.remember": True},
+    # A gate usually reaches Blocker's optimum too, but not on every seed.
+    {"when": {"task": "blocker"}, "gate.rate": 1, "message.remember": True},
     # Spread needs no messages, and its curiosity bonus has RND at hand.
     {"when": {"task": "spread"}, "gate.rate": 1, "novelty.kind": "rnd"},
 ]

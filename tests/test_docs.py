@@ -110,6 +110,7 @@ def test_an_output_may_differ_from_the_docs_only_in_its_numbers():
             excerpt(printed, like=stale)
 
 
+@pytest.mark.thorough
 def test_walk_through_the_first_ten_minutes(root, tmp_path, capsys):
     page = root / "docs" / "tutorials" / "first-steps.md"
     talking, silent, analysis, radio, gated = walk_through(page, tmp_path, capsys)
@@ -123,6 +124,7 @@ def test_walk_through_the_first_ten_minutes(root, tmp_path, capsys):
     assert figure("send_rate", gated) == pytest.approx(0.1, abs=0.01)
 
 
+@pytest.mark.thorough
 def test_walk_through_a_new_method(root, tmp_path, capsys):
     page = root / "docs" / "tutorials" / "new-method.md"
     trained, pruned, report, latex = walk_through(page, tmp_path, capsys)
@@ -136,6 +138,7 @@ def test_walk_through_a_new_method(root, tmp_path, capsys):
     assert r"Sparse & \textbf" in latex and r"silent & \textbf" not in latex
 
 
+@pytest.mark.thorough
 def test_walk_through_your_own_robots(root, tmp_path, monkeypatch, capsys):
     for module in ("pettingzoo", "onnxscript"):
         pytest.importorskip(module)
@@ -160,6 +163,7 @@ def test_walk_through_your_own_robots(root, tmp_path, monkeypatch, capsys):
         np.testing.assert_allclose(actions, step[keys.ACTION].clamp(-1, 1), atol=1e-4)
 
 
+@pytest.mark.thorough
 def test_the_page_on_parts_swaps_in_a_gate_that_learns(root, tmp_path, capsys):
     page = root / "docs" / "own-parts.md"
     follow(page, tmp_path)
@@ -190,6 +194,7 @@ def test_the_page_on_runs(root, tmp_path, capsys):
         ("own-methods", "runs/whisper/summary.json"),
     ],
 )
+@pytest.mark.thorough
 def test_a_pages_commands_run(root, tmp_path, monkeypatch, page, made):
     monkeypatch.syspath_prepend(tmp_path)
     follow(root / "docs" / f"{page}.md", tmp_path)
@@ -224,6 +229,7 @@ def tiny(method, task):
     return small(method, task) | {"frames": 1}
 
 
+@pytest.mark.thorough
 def test_the_readmes_commands_run_at_a_small_size(root, tmp_path, monkeypatch):
     for module in ("vmas", "onnxscript"):
         pytest.importorskip(module)

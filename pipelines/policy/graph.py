@@ -49,11 +49,26 @@ class Node:
     replayed: bool
     in_learning: "Node | None" = None  # the same call, but fed the draws stored in acting
 
+    @functools.cached_property
+    def pools_steps(self) -> bool:
+        pools = any(getattr(module, "pools_steps", False) for module in self.module.modules())
+        return pools and keys.ALIVE in self.reads
+
 
 def run(nodes: Iterable[Node], values: dict[Key, Any]) -> None:
     """Run `nodes` in order, adding their outputs to `values`."""
     for node in nodes:
         outputs = node.function(*[values[slot] for slot in node.reads])
+        values.update(zip(node.writes, as_tuple(outputs), strict=True))
+
+
+def run_on_collection(nodes: Iterable[Node], values: dict[Key, Any], valid: Tensor) -> None:
+    """`run`, on many steps. A part that `pools_steps` sees nobody alive where `valid` is False."""
+    for node in nodes:
+        given = values
+        if node.pools_steps:
+            given = values | {keys.ALIVE: values[keys.ALIVE] & valid.unsqueeze(-1)}
+        outputs = node.function(*[given[slot] for slot in node.reads])
         values.update(zip(node.writes, as_tuple(outputs), strict=True))
 
 

@@ -17,7 +17,15 @@ from commrl.core.devices import on_host, same_draws
 from commrl.core.errors import InputError, say_once
 from commrl.core.keys import Key
 from commrl.pipelines.policy.draws import sizes_drawn
-from commrl.pipelines.policy.graph import Graph, Node, is_ours, layout, name_of, run
+from commrl.pipelines.policy.graph import (
+    Graph,
+    Node,
+    is_ours,
+    layout,
+    name_of,
+    run,
+    run_on_collection,
+)
 from commrl.pipelines.policy.living import living_only
 from commrl.pipelines.policy.packing import Packing, Unrolled
 from commrl.pipelines.policy.unroll import Unroll
@@ -200,22 +208,15 @@ class Policy(TensorDictModuleBase):
         return {key: found[key] for key in wanted}
 
     @torch.no_grad()
-    def record(self, acted: dict[Key, Any], valid: Tensor | None = None) -> dict[Key, Tensor]:
+    def record(self, acted: dict[Key, Any], valid: Tensor) -> dict[Key, Tensor]:
         """From `act`'s outputs, stacked over time, to what learning and metrics need.
 
-        Where `valid` `[B, T, 1]` is False, a part that `pools_steps` sees no agent alive.
+        `valid` is `[B, T, 1]`, and True on the real steps.
         """
-        values, alive = dict(acted), self.graph.alive
+        values = dict(acted)
         action = values[keys.ACTION]
         with products.for_size(action.numel() * self._widest, action.device):
-            for node in self._recording:
-                pools = any(getattr(m, "pools_steps", False) for m in node.module.modules())
-                if pools and valid is not None:
-                    real = values | {alive: values[alive] & valid.unsqueeze(-1)}
-                    run([node], real)
-                    values |= {slot: real[slot] for slot in node.writes}
-                else:
-                    run([node], values)
+            run_on_collection(self._recording, values, valid)
         return {key: values[key] for key in self._kept}
 
     def unroll(

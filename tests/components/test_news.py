@@ -10,13 +10,8 @@ from commrl.core import keys
 
 def fitted(stream):
     """A scorer adapted to `stream`, [steps, agents, width], whose lives all start at step 0."""
-    scorer, first = (
-        NewsScorer(stream.shape[-1]),
-        torch.zeros(*stream.shape[:2], 1, dtype=torch.bool),
-    )
-    first[0] = True
-    last = stream.roll(1, 0) * ~first
-    scorer.adapt(*(x.flatten(0, 1) for x in (stream, first, last)))
+    scorer, last = NewsScorer(stream.shape[-1]), torch.cat([0 * stream[:1], stream[:-1]])
+    scorer.adapt(stream.flatten(0, 1), last.flatten(0, 1))
     return scorer
 
 
@@ -24,7 +19,7 @@ def scores(scorer, stream, speaks):
     last = expected = torch.zeros_like(stream[0])
     spoke, found = torch.zeros_like(stream[0, :, :1]), []
     for step, features in enumerate(stream):
-        importance, last, expected = scorer.compute(features, None, last, expected, spoke)
+        importance, last, expected = scorer.compute(features, last, expected, spoke)
         found.append(importance)
         spoke = torch.full_like(spoke, speaks(step))
     return torch.stack(found).squeeze(-1)

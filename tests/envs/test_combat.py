@@ -75,6 +75,7 @@ class Fight:
 
 
 @pytest.mark.parametrize("name", MAPS)
+@pytest.mark.thorough
 def test_sizes_are_smacs_and_scripted_play_is_calibrated(name):
     *sizes, reference = MAPS[name]
     env = make(name, 48 if name == "5m_vs_6m" else 12)
@@ -326,6 +327,7 @@ EVERY_MECHANIC = {
 }
 
 
+@pytest.mark.thorough
 def test_compiled_rules_agree_with_eager_ones_and_a_run_resumes_exactly(tmp_path):
     eager, compiled = (make("2c_vs_64zg", 21, compile=c, **EVERY_MECHANIC) for c in (False, True))
     eager.reset(), compiled.reset()

@@ -53,6 +53,7 @@ def check_step(env, now, row, rules, factory):
 @pytest.mark.filterwarnings("ignore:PettingZoo in TorchRL")
 @pytest.mark.parametrize(("factory", "kind", "options"), ADAPTERS)
 @pytest.mark.parametrize("whole", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.thorough
 def test_returns_lengths_masks_and_ends_are_the_raw_environments(factory, kind, options, whole):
     slower = {"serial": 6, "wrapped": 3}  # TorchRL's own steps take most of these cases' time
     for design in range(12 if whole else 2 if options.get("workers") else slower.get(factory, 12)):

@@ -44,6 +44,7 @@ def train(task, settings=None, out="run"):
         ("Arms", {"masked": True, "commrl_horizon": 4}),
     ],
 )
+@pytest.mark.thorough
 def test_every_step_is_paid_and_counted(task, options):
     sizes = {"train.envs": 2, "eval.episodes": 2, "eval.greedy": False}
     summary = train(task, {"env": options} | sizes)
@@ -78,6 +79,7 @@ def test_a_refusal_names_its_cause_and_no_line_of_ours(task, options, cause):
 
 
 @pytest.mark.parametrize(("task", "options"), [("Relay", {}), ("torchrl", {"use_mask": True})])
+@pytest.mark.thorough
 def test_a_turn_based_game_is_learned(task, options):
     options = options | ({"inner": "Relay"} if options else {})
     task = f"odd_tasks:{task}"
@@ -123,6 +125,7 @@ def test_vmass_own_options_and_many_action_dimensions():
 
 @pytest.mark.parametrize("task", ["OwnLimit", "torchrl"])
 @pytest.mark.parametrize("bootstrap", [True, False])
+@pytest.mark.thorough
 def test_an_agents_own_time_limit_is_bootstrapped_from_its_last_observation(task, bootstrap):
     options = {"inner": "OwnLimit", "use_mask": True} if task == "torchrl" else {}
     settings = {"train": {"bootstrap": bootstrap, "gamma": 0.5}, "model.agent_id": False}
@@ -215,6 +218,7 @@ def test_a_run_starts_by_saying_what_it_understood(capsys):
 
 
 @pytest.mark.parametrize(("task", "figure"), [("Runner", "info/luck"), ("GlobalDraws", "return")])
+@pytest.mark.thorough
 def test_an_evaluation_repeats_however_the_task_takes_its_seed(task, figure):
     summary, name = train(task, GREEDY), f"odd_tasks:{task}"
     assert summary["repeatable"] == (task == "GlobalDraws")
@@ -270,6 +274,7 @@ SHARED_CASES |= dict.fromkeys(f"{SIXES} NoSeed serial Tuples".split(), (6, None)
 
 
 @pytest.mark.parametrize("case", SHARED_CASES)
+@pytest.mark.thorough
 def test_the_reported_cases(case, root, tmp_path, monkeypatch):
     if not (folder := root.parent / "shared" / "cases").is_dir():
         pytest.skip("the reported cases (../shared/cases) are absent")

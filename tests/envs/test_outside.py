@@ -98,6 +98,7 @@ def test_vmas_steps_as_it_does_alone_and_copies_do_not_disturb_each_other():
         ("vmas.scenarios.navigation:Scenario", {"env.n-agents": 3, "env.horizon": 5}, 3),
     ],
 )
+@pytest.mark.thorough
 def test_options_reach_the_task_and_a_run_resumes_exactly(tmp_path, name, options, agents):
     assert build("immac", name, options)[1].n_agents == agents
     settings = options, {"frames": 90}
@@ -108,6 +109,7 @@ def test_options_reach_the_task_and_a_run_resumes_exactly(tmp_path, name, option
     assert_same_run(tmp_path / "whole", tmp_path / "broken")
 
 
+@pytest.mark.thorough
 def test_a_users_task_goes_from_a_study_to_a_picture(tmp_path, capsys):
     study = f'methods = ["commnet", "silent"]\ntasks = ["{RELAY}"]\nseeds = [1]\nstress = {{}}\n'
     Path("study.toml").write_text(study + "settings = {frames = 8000, eval.points = 1}")

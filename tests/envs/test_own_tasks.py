@@ -95,10 +95,12 @@ def test_the_gaussian_head_scores_only_the_values_that_an_agent_has():
         ("Locks", {"frames": 2000, "learner": "vdn"}),
     ],
 )
+@pytest.mark.thorough
 def test_other_kinds_of_action_are_learned(task, settings):
     assert train("silent", task, settings)["return"] > 0.85  # chance is at most 0.5
 
 
+@pytest.mark.thorough
 def test_a_picture_is_shrunk_read_and_told_to_another_agent():
     env = envs.make("own_tasks:Spot", image_side=16)
     seen = env.reset()[keys.OBSERVATION][0]
@@ -138,6 +140,7 @@ def test_a_torchrl_class_is_given_its_batch_size(root, monkeypatch):
 
 
 @pytest.mark.parametrize(("learner", "channel"), [("mappo", "own"), ("qmix", "shared")])
+@pytest.mark.thorough
 def test_each_team_learns_its_own_policy(learner, channel):
     summary = train(
         "commnet", "Spies", {"learner": learner, "channel.teams": channel, "frames": 1200}
@@ -198,6 +201,7 @@ def test_teams_can_be_given():
         envs.make("own_tasks:Spies", teams=[0, 2, 2, 0])
 
 
+@pytest.mark.thorough
 def test_a_slow_task_moves_to_workers_and_gives_the_same_run(monkeypatch, capfd):
     monkeypatch.setattr(serial, "usable_cores", lambda: 2)
     settings = small("immac", "own_tasks:Broken"), {"frames": 60, "env.pause": 0.002}
@@ -237,6 +241,7 @@ FAULTS = {
     [(fault, 0) for fault in FAULTS if fault != "exits"]
     + [(f, 2) for f in ("raises", "hangs", "exits")],
 )
+@pytest.mark.thorough
 def test_a_fault_is_named_and_leaves_the_checkpoint_and_no_worker(fault, workers):
     before = set(psutil.Process().children())
     settings = {

@@ -126,6 +126,7 @@ def test_a_connection_lost_in_the_first_reset_gets_a_new_game():
     assert len(play(env, policy, explore=True)) == 6 and Path("failed").exists()
 
 
+@pytest.mark.thorough
 def test_a_run_learns_in_parallel_games_and_closes_them_all():
     settings = {
         "frames": 1000,

@@ -16,12 +16,12 @@ FEW = {"eval.episodes": 256, "eval.points": 1}
 @pytest.fixture(scope="module")
 def team(tmp_path_factory):
     out = tmp_path_factory.mktemp("team")
-    assert (
-        api.train("immac", "beacon", FEW, {"gate.rate": 0.1}, out=out, quiet=True)["return"] > 0.97
-    )
+    gated = {"gate.rate": 0.1, "novelty.kind": "rnd"}
+    assert api.train("immac", "beacon", FEW, gated, out=out, quiet=True)["return"] > 0.97
     return out
 
 
+@pytest.mark.thorough
 def test_an_attack_trains_a_harmful_liar_and_leaves_the_team_alone(team, tmp_path):
     before = RunFolder(team).checkpoint.read_bytes()
     report = attack(team, {"defence.clip": 0.9}, out=tmp_path, frames=20_000, quiet=True)

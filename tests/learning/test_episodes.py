@@ -85,7 +85,8 @@ def test_training_episodes_can_be_cut_short_without_ending():
 
 
 def test_calibration_meets_the_rate_at_once_after_scores_shrink_and_stays_bounded():
-    _, env, policy = build("immac", "beacon", {"gate.rate": 0.1, "train.envs": 100})
+    settings = {"gate.rate": 0.1, "train.envs": 100, "novelty.kind": "rnd"}
+    _, env, policy = build("immac", "beacon", settings)
     calibration = Calibration(policy)
     for _ in range(4):
         calibration.update(play(env, policy, explore=True))

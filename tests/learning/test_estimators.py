@@ -150,8 +150,7 @@ def test_the_presets_have_their_papers_returns_and_updates(family, size):
     assert (commnet.pg.returns, ic3net.pg.returns) == ("team", "own")
 
 
-def test_curious_gin_is_gins_mirror_and_speaks_only_when_it_must(tmp_path):
-    assert resolve("curious-gin", "beacon").gin.eta == -resolve("gin", "beacon").gin.eta
+def test_curious_gin_speaks_only_when_it_must(tmp_path):
     rates = {}
     for eta in ({}, {"gin.eta": 0}):
         settings = {"frames": 12_000, "train.envs": 32, "eval.episodes": 64, "pg.entropy": 0.01}

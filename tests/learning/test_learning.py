@@ -22,6 +22,7 @@ def train(out, method, task, settings):
     ("method", "learner"),
     [pytest.param(*pair, marks=() if pair in QUICK else pytest.mark.slow) for pair in PAIRS],
 )
+@pytest.mark.thorough
 def test_beacon_is_solved_by_messages_and_only_by_them(tmp_path, method, learner):
     score = train(tmp_path, method, "beacon", {"learner": learner})["return"]
     assert 0.3 < score <= 0.42 if method == "silent" else score >= 0.9
@@ -43,5 +44,6 @@ def test_novelty_finds_the_cue_where_a_random_gate_does_not(tmp_path):
         pytest.param("gin", "predator-prey/easy-competitive", -0.13, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.thorough
 def test_the_readmes_commands_reach_their_scores(tmp_path, method, task, target):
     assert train(tmp_path, method, task, {})["return"] >= target

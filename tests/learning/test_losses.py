@@ -269,7 +269,7 @@ def test_a_non_finite_loss_changes_no_weight():
 
 
 def test_the_predictor_has_its_own_optimiser_and_rate():
-    config, env, policy, _ = collected("immac", "beacon")
+    config, env, policy, _ = collected("immac", "beacon", {"novelty.kind": "rnd"})
     updater = Updater(make_loss(config, env, policy)[0], Optim(lr=1.0, final_lr_share=0.2))
     main, own = (optimizer.param_groups[0] for optimizer in updater.optimizers)
     assert set(own["params"]) == {w for name, w in policy.named_parameters() if "predictor" in name}

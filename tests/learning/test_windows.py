@@ -111,6 +111,7 @@ def test_a_window_as_long_as_the_episodes_gives_their_loss(learner):
         ("commnet", "relay_task:Relay", {"learner": "vdn"}),
     ],
 )
+@pytest.mark.thorough
 def test_running_episodes_survive_a_resume_and_an_evaluation(tmp_path, method, task, settings):
     settings = settings | {"train.window": 3, "frames": 260}
     train_small(method, task, settings, out=tmp_path / "whole")
@@ -137,6 +138,7 @@ def test_scoring_in_windows_gives_the_whole_episodes_figures(monkeypatch):
     assert play(env, policy, False).shape[1] > 4
 
 
+@pytest.mark.thorough
 def test_a_task_with_no_end_trains_in_windows_and_is_scored_over_a_stated_horizon(
     tmp_path, monkeypatch, capsys
 ):

@@ -78,6 +78,7 @@ def assert_same_as_plain(config, env, policy, tolerance=2e-4):
 
 
 @pytest.mark.parametrize(("method", "learner"), PAIRS)
+@pytest.mark.thorough
 def test_every_method_learns_the_same_fused(uncompiled, either_plan, method, learner):
     task = "combat/3m" if learner in ("qmix", "mappo") else "traffic-junction/easy"
     assert_same_as_plain(
@@ -104,6 +105,7 @@ def test_presets_wide_inputs_and_links_learn_the_same_fused(
     assert_same_as_plain(*fused(method, task, settings))
 
 
+@pytest.mark.thorough
 def test_the_compiled_step_gives_the_plain_results(monkeypatch, caplog):
     monkeypatch.setattr("commrl.pipelines.speed.fusion.WHOLE_FROM", 0)
     assert_same_as_plain(

@@ -197,13 +197,16 @@ def test_equal_bids_are_granted_fairly():
 
 
 @pytest.mark.parametrize("learner", ["reinforce", "qmix"])
-@pytest.mark.parametrize("kind", ["importance", "learned", "random"])
+@pytest.mark.parametrize("kind", ["rnd", "news", "learned", "random"])
 @pytest.mark.parametrize("target", ["rate", "bits"])
 def test_every_gate_meets_a_target(target, kind, learner):
-    settings = {"learner": learner, "gate.kind": kind, "message.rounds": 2, "train.envs": 128}
+    settings = {"learner": learner, "message.rounds": 2, "train.envs": 128}
+    settings["novelty.kind" if kind in ("rnd", "news") else "gate.kind"] = kind
     settings |= {f"gate.{target}": 0.2 if target == "rate" else 100, "channel.bits": 4}
     _, env, policy, episodes = collected("immac", "traffic-junction/easy", settings)
-    policy.adapt(episodes)  # a bit target first has to count the living
+    # A bit target first has to count the living. News depends in turn on what the gate has sent.
+    for _ in range(4 if kind == "news" else 1):
+        policy.adapt(episodes)
     episodes = play(env, policy, explore=True)
     assert not acting_mask(episodes).all()
     (tally := Tally()).add_episodes(episodes)

@@ -158,6 +158,7 @@ def test_runs_that_differ_cannot_be_mixed(beacon, tmp_path):
     assert not (tmp_path / "found").exists()
 
 
+@pytest.mark.thorough
 def test_seeds_cross_play_and_a_report_shows_only_current_analyses(beacon, tmp_path):
     shutil.copytree(beacon, tmp_path / "a")
     api.train(

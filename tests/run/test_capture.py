@@ -97,6 +97,7 @@ def assert_replays_exactly(tmp_path, tapes, caplog, method, task, *settings):
         for pair in ALL_PAIRS
     ],
 )
+@pytest.mark.thorough
 def test_replayed_collections_and_updates_equal_plain_ones(
     tmp_path, tapes, caplog, method, learner
 ):
@@ -119,6 +120,7 @@ def test_replayed_collections_and_updates_equal_plain_ones(
         ("sensor", {"liars": {"count": 1, "kind": "random"}, "defence.reliability": True}),
     ],
 )
+@pytest.mark.thorough
 def test_tasks_and_links_are_replayed_too(tmp_path, tapes, caplog, task, settings):
     quick = {"defence.warmup": 1} if "liars" in settings else {}
     assert_replays_exactly(tmp_path, tapes, caplog, "immac", task, settings, quick)

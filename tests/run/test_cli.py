@@ -113,6 +113,7 @@ def test_train_eval_resume(tmp_path, capsys):
         ("mappo", "commnet predator-prey/easy --learner mappo"),
     ],
 )
+@pytest.mark.thorough
 def test_a_recipe_as_a_script_is_the_command(root, tmp_path, recipe, same_as):
     tiny = TINY if same_as.startswith("immac") else flags(small("gin", "beacon") | {"frames": 200})
     script = [sys.executable, root / "recipes" / f"{recipe}.py", "--out", "script", *tiny]

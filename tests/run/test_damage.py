@@ -199,6 +199,7 @@ def test_a_config_saved_by_an_editor_still_opens(run):
 
 
 @pytest.mark.parametrize("learner", names.LEARNERS)
+@pytest.mark.thorough
 def test_no_tensor_outlives_its_use(tmp_path, monkeypatch, learner):
     counts, count = [], Run._can_check_reads  # which follows every collection
 

@@ -92,12 +92,14 @@ def bits_in(said):
     [x if x[0] in ("tmc", "magic") else pytest.param(x, marks=pytest.mark.slow) for x in CASES],
     ids=str,
 )
+@pytest.mark.thorough
 def test_the_c_agent_matches_the_test_vectors(tmp_path, case):
     assert exported(tmp_path, *case, c=True)["c"]["agent_bytes"] > 0  # or `check.c` has failed
 
 
 @pytest.mark.parametrize(("method", "task", "settings"), CASES, ids=str)
 @torch.no_grad()
+@pytest.mark.thorough
 def test_exported_agents_act_as_the_team_does_and_send_its_bits(tmp_path, method, task, settings):
     with torch.enable_grad():
         manifest = exported(tmp_path, method, task, settings)
@@ -150,6 +152,7 @@ def test_exported_agents_act_as_the_team_does_and_send_its_bits(tmp_path, method
     assert (passed > 0) == (method != "silent")
 
 
+@pytest.mark.thorough
 def test_the_example_the_torch_models_and_a_damaged_packet(tmp_path, root):
     manifest = exported(tmp_path, "commnet", "beacon", {"channel.bits": 2, "learner": "mappo"})
     command = [sys.executable, root / "examples" / "deployed_team.py", tmp_path / "export", "3"]

@@ -45,6 +45,7 @@ def elsewhere(tmp_path, monkeypatch):
     ],
     ids=str,
 )
+@pytest.mark.thorough
 def test_a_gate_meets_its_target_as_it_is_evaluated(task, settings):
     summary = api.train("immac", task, BRIEF, {"frames": 1}, settings, out="run", quiet=True)
     figure, name = (

@@ -66,6 +66,7 @@ def test_evaluation_shows_each_robots_return(tmp_path, capsys):
     assert np.mean(scores["agent_returns"]) == pytest.approx(scores["return"], abs=1e-5)
 
 
+@pytest.mark.thorough
 def test_a_frontier_spans_a_hundredfold_and_each_point_is_a_run(team, tmp_path):
     frontier(team, out=tmp_path, quiet=True)
     rows = list(csv.DictReader((tmp_path / "frontier.csv").open()))
@@ -81,6 +82,7 @@ def test_a_frontier_spans_a_hundredfold_and_each_point_is_a_run(team, tmp_path):
         frontier(team, out=tmp_path)
 
 
+@pytest.mark.thorough
 def test_one_export_serves_any_fleet_up_to_its_size_and_names_whom_it_distrusts(tmp_path):
     pytest.importorskip("onnxscript")
     from commrl.pipelines.export.runtime import Agent
@@ -100,6 +102,7 @@ def test_one_export_serves_any_fleet_up_to_its_size_and_names_whom_it_distrusts(
 
 
 @needs_c
+@pytest.mark.thorough
 def test_c_agents_over_udp_score_as_eval_does_and_the_check_notices_a_fault(team, tmp_path, root):
     pytest.importorskip("emx_onnx_cgen")
     from commrl.pipelines.export import to_c

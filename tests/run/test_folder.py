@@ -128,6 +128,7 @@ def test_wandb_gets_the_metrics_offline(tmp_path):
 
 
 @pytest.mark.parametrize(("method", "learner"), [x for x in PAIRS if x[0] not in FIELD])
+@pytest.mark.thorough
 def test_shared_weights_run_with_another_team_size(tmp_path, method, learner):
     settings = {"learner": learner, "frames": 1}
     settings |= {"pg.critic": "central"} if learner == "reinforce" else {}

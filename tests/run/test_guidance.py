@@ -31,6 +31,7 @@ def trained(tmp_path_factory):
 
 
 @pytest.mark.parametrize("change", [{}, {"env.agents": 5}, {"channel.bits": 3}], ids=str)
+@pytest.mark.thorough
 def test_a_run_that_starts_from_a_team_never_falls_far_below_it(trained, tmp_path, change):
     settings = {"frames": 6000, "eval": {"points": 6, "episodes": 128}}
     api.train("commnet", "beacon", settings, change, init=trained, out=tmp_path, quiet=True)

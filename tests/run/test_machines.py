@@ -48,6 +48,7 @@ def elsewhere(tmp_path, monkeypatch):
         "train silent own_tasks:Dials --env.workers 1 --config endless.toml",
     ],
 )
+@pytest.mark.thorough
 def test_sigterm_to_every_process_of_a_job_saves_it(tmp_path, root, command):
     pytest.importorskip("pettingzoo")
     lists = 'methods = "silent"\ntasks = "beacon"\nseeds = [1]\nstress = {}\n[settings]\n'

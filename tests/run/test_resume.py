@@ -43,6 +43,7 @@ def train(out, *settings, method="immac", task="beacon"):
 
 
 @pytest.mark.parametrize(("method", "task", "settings"), CASES, ids=str)
+@pytest.mark.thorough
 def test_ctrl_c_saves_and_resume_ends_where_an_unbroken_run_does(
     tmp_path, monkeypatch, method, task, settings
 ):

@@ -169,6 +169,7 @@ def test_a_failed_run_stops_no_other_and_a_killed_one_resumes(tmp_path, capsys):
 
 
 @pytest.mark.parametrize("end", ["terminate", "kill"])
+@pytest.mark.thorough
 def test_workers_save_and_stop_with_their_sweep(tmp_path, end):
     settings = SETTINGS.replace("400", "1e9").replace("seconds = 0", "seconds = 1e4")
     study = write(tmp_path, LISTS + settings + "train.schedule_frames = 200")
@@ -220,6 +221,7 @@ def two_nodes(tmp_path_factory, monkeypatch):
             yield address
 
 
+@pytest.mark.thorough
 def test_the_same_study_runs_on_ray_with_no_shared_disk(tmp_path, two_nodes, monkeypatch):
     # Each slice is then one collection, so keep the runs to a few.
     monkeypatch.setitem(QUICK, "train.envs", 32)

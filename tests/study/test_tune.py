@@ -54,6 +54,7 @@ def study(folder, extra=""):
     return folder / "study.toml"
 
 
+@pytest.mark.thorough
 def test_a_search_finds_the_better_setting_prunes_resumes_and_reruns_the_winner(tmp_path):
     file, out = study(tmp_path, "space.own.idle = { low = 0, high = 1 }"), tmp_path / "out"
     assert tune.tune(file, out=out, trials=4, quiet=True) == {}
