@@ -28,7 +28,10 @@ class Own(Settings):
     opening: float = setting(2.0, "a link's first logit", -20, 20)
 
 
-DEFAULTS = {"message.rounds": 2}
+DEFAULTS = [
+    {"message.rounds": 2},
+    {"when": {"task": "beacon", "learner": "mappo ippo"}, "optim.lr": 0.01},
+]
 PAPER = {
     "learner": "reinforce",
     "message.remember": False,

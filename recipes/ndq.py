@@ -34,6 +34,7 @@ DEFAULTS: list[dict[str, Any]] = [
     {"message.remember": True},
     # The noise on the messages slows learning.
     {"when": {"task": "beacon", "learner": "qmix vdn iql"}, "frames": 120_000},
+    {"when": {"task": "beacon", "learner": "mappo ippo"}, "frames": 300_000, "optim.lr": 0.01},
 ]
 PAPER = {
     "learner": "qmix",

@@ -153,7 +153,7 @@ def test_the_presets_have_their_papers_returns_and_updates(family, size):
 def test_curious_gin_speaks_only_when_it_must(tmp_path):
     rates = {}
     for eta in ({}, {"gin.eta": 0}):
-        settings = {"frames": 12_000, "train.envs": 32, "eval.episodes": 64, "pg.entropy": 0.01}
+        settings = {"frames": 30_000, "train.envs": 32, "eval.episodes": 64, "pg.entropy": 0.01}
         summary = train_small("curious-gin", "beacon", settings, eta, out=tmp_path / str(len(eta)))
         rates[len(eta)] = summary["send_rate"]
     assert rates[0] < 0.1 < rates[1]

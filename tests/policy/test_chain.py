@@ -77,6 +77,8 @@ def test_acting_and_learning_agree(method, settings, task, options, monkeypatch)
         assert (episodes[keys.IS_INIT][:, 1:] & episodes[keys.ALIVE][:, :-1]).any()
     unrolled = policy.unroll(episodes, OUTPUTS)
     assert unrolled.keys() == set(acted.keys(True, True))
+    if keys.SYNCHRONY in unrolled:  # a price depends on the whole collection, and not on one step
+        acted[keys.SYNCHRONY] = episodes[keys.SYNCHRONY]
     for key, value in unrolled.items():
         assert_close(value[needed], acted[key][needed], atol=1e-5, rtol=1e-4)
         assert not value[~needed].any()

@@ -133,7 +133,8 @@ def test_exported_agents_act_as_the_team_does_and_send_its_bits(tmp_path, method
         passed += bits_in(inbox) + 32 * bids
         reported += int(values.get(keys.BITS, torch.zeros(1)).sum())
         for index, agent in living.items():
-            action, head = agent.act(to(index, inbox)), values[policy.head][0, index]
+            denied = DENIED in values and bool(values[DENIED][0, index])
+            action, head = agent.act(to(index, inbox), denied), values[policy.head][0, index]
             if env.task.continuous:
                 expected = torch.stack([head.clamp(-1, 1), values[keys.ACTION_SCALE][0, index]])
                 np.testing.assert_allclose([action, agent.scale], expected, atol=1e-5)

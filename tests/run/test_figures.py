@@ -71,7 +71,12 @@ def test_an_export_has_the_threshold_that_was_evaluated(tmp_path):
     train_small("immac", "beacon", BRIEF, {"gate.bits": 100, "frames": 200}, out="run")
     bits = outputs.export("run", {"channel.bits": 4}, out="export")["message"]["bits"]
     agent, seen = Agent("export", seed=0), envs.make("beacon", 60).rollout(8)[keys.OBSERVATION]
-    sent = [agent.send(observation) is not None for observation in seen.flatten(0, 2).numpy()]
+    sent = []
+    for life in seen.transpose(1, 2).flatten(0, 1).numpy():
+        agent.reset()
+        for observation in life:
+            sent.append(agent.send(observation) is not None)
+            agent.act({})
     assert 4 * bits * sum(sent) / len(sent) == pytest.approx(100, rel=0.1)
 
 
