@@ -132,6 +132,12 @@ def _best_by_budget(tried: list[Point]) -> list[Point]:
     return kept if whole in kept else [whole, *kept]
 
 
+class _TrialFolder(RunFolder):
+    """A trial is evaluated once, so it has no curve, and a plot would be a third of its time."""
+
+    plots = False
+
+
 class _Trials:
     """Runs trials, each of which starts from the source's team."""
 
@@ -147,7 +153,7 @@ class _Trials:
     def run(self, settings: dict[str, Any], frames: int) -> Point | None:
         """None if the method cannot take these settings. With no `frames`, no weight changes."""
         self._count += 1
-        run = RunFolder(self._scratch / str(self._count))
+        run = _TrialFolder(self._scratch / str(self._count))
         # The first collection of a run that starts from a team has a learning rate of 0.
         budget = {"frames": frames or 1} | ({} if frames else {"train.envs": 8})
         try:

@@ -35,7 +35,10 @@ class RunFolder(Folder):
         metrics: The path of `metrics.csv`, with a row for each evaluation.
         summary: The path of `summary.json`, with the last evaluation.
         checkpoint: The path of `checkpoint/state.npz`.
+        plots: Whether a run draws `curves.png` here.
     """
+
+    plots = True
 
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)

@@ -66,7 +66,7 @@ class History:
             return
         with unless_held_open():
             folder.write_metrics(self.rows)
-        if with_curves and self._drawn < len(self.rows):
+        if with_curves and folder.plots and self._drawn < len(self.rows):
             self._drawn, config = len(self.rows), self.config
             title = f"{config.method} on {config.task} ({config.learner}, seed {config.seed})"
             with unless_held_open(), replacing(folder.curves) as file:
