@@ -20,12 +20,9 @@ COMMRL = Path(sys.executable).with_name("commrl")
 GROUPS = {
     "headline": [
         "immac blocker",
-        "silent blocker",
         "immac beacon --gate.rate 0.1",
         "immac beacon --gate.rate 0.1 --gate.kind random",
         "silent beacon",
-        "gin predator-prey/easy-competitive",
-        "silent predator-prey/easy-competitive",
     ],
     "easy": [
         f"{method} {task}"

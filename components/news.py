@@ -39,7 +39,7 @@ class NewsScorer(Part):
     bound: Tensor
 
     def __init__(self, width: int, features: Key = keys.EMBEDDING) -> None:
-        state = {LAST: width, EXPECTED: width, keys.SPOKE: 1}
+        state: dict[Key, int] = {LAST: width, EXPECTED: width, keys.SPOKE: 1}
         super().__init__([features, *state], [keys.IMPORTANCE, LAST, EXPECTED], state)
         self.register_buffer("mean", torch.zeros(width))
         self.register_buffer("transition", torch.eye(width))
