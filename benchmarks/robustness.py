@@ -59,9 +59,14 @@ def loss(out: Path, seed: dict[str, int]) -> Figures:
                 yield f"trained at {in_training}, tested at {in_test}, {name}", scores[name]
 
 
+def team_size(agents: int) -> dict[str, int]:
+    """Experiments share their trained teams by name, so all must train them alike."""
+    return {"env.predators": agents, "frames": 700_000} if agents > 3 else {}
+
+
 def lying(agents: int, liars: int, frames: int, collude: bool = False, alike: bool = False) -> Any:
     def experiment(out: Path, seed: dict[str, int]) -> Figures:
-        size = {"env.predators": agents, "frames": 700_000} if agents > 3 else {}
+        size = team_size(agents)
         team = trained(out, f"gin-of-{agents}", "gin", PREDATORS, size | seed)
         folder = out / f"{liars}-liars-on-{team.name}{'-alike' * alike}"
         settings = {"defence.reliability": True, "eval.episodes": 512}
@@ -80,7 +85,7 @@ def lying(agents: int, liars: int, frames: int, collude: bool = False, alike: bo
 
 def payment(agents: int, liars: int) -> Any:
     """What GIN pays a liar, beside a team that keeps learning and against a frozen one."""
-    size = {"env.predators": agents, "frames": 700_000} if agents > 3 else {}
+    size = team_size(agents)
     shown = ("honest_return", "honest_send_rate", "liar_synchrony")
 
     def experiment(out: Path, seed: dict[str, int]) -> Figures:

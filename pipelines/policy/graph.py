@@ -55,18 +55,14 @@ class Node:
         return pools and keys.ALIVE in self.reads
 
 
-def run(nodes: Iterable[Node], values: dict[Key, Any]) -> None:
-    """Run `nodes` in order, adding their outputs to `values`."""
-    for node in nodes:
-        outputs = node.function(*[values[slot] for slot in node.reads])
-        values.update(zip(node.writes, as_tuple(outputs), strict=True))
+def run(nodes: Iterable[Node], values: dict[Key, Any], valid: Tensor | None = None) -> None:
+    """Run `nodes` in order, adding their outputs to `values`.
 
-
-def run_on_collection(nodes: Iterable[Node], values: dict[Key, Any], valid: Tensor) -> None:
-    """`run`, on many steps. A part that `pools_steps` sees nobody alive where `valid` is False."""
+    On a collection, a part that `pools_steps` sees nobody alive where `valid` is False.
+    """
     for node in nodes:
         given = values
-        if node.pools_steps:
+        if valid is not None and node.pools_steps:
             given = values | {keys.ALIVE: values[keys.ALIVE] & valid.unsqueeze(-1)}
         outputs = node.function(*[given[slot] for slot in node.reads])
         values.update(zip(node.writes, as_tuple(outputs), strict=True))

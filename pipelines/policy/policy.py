@@ -24,7 +24,6 @@ from commrl.pipelines.policy.graph import (
     layout,
     name_of,
     run,
-    run_on_collection,
 )
 from commrl.pipelines.policy.living import living_only
 from commrl.pipelines.policy.packing import Packing, Unrolled
@@ -216,7 +215,7 @@ class Policy(TensorDictModuleBase):
         values = dict(acted)
         action = values[keys.ACTION]
         with products.for_size(action.numel() * self._widest, action.device):
-            run_on_collection(self._recording, values, valid)
+            run(self._recording, values, valid)
         return {key: values[key] for key in self._kept}
 
     def unroll(

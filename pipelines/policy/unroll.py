@@ -9,7 +9,7 @@ from torch import Tensor
 from commrl.core import keys, products
 from commrl.core.devices import on_host
 from commrl.core.keys import Key
-from commrl.pipelines.policy.graph import Graph, Node, run, run_on_collection
+from commrl.pipelines.policy.graph import Graph, Node, run
 from commrl.pipelines.policy.living import ROWS, is_living
 from commrl.pipelines.policy.packing import Packing
 
@@ -54,7 +54,7 @@ class Unroll:
             values[ROWS], rows, counts = packing.living
         size = is_init.numel() * self._widest
         with products.for_size(size, is_init.device):
-            run_on_collection(self.before, values, packing[keys.VALID])
+            run(self.before, values, packing[keys.VALID])
         if self.carried:
             steps = {s: values[s].split(packing.sizes) for s in self.sliced if not is_living(s)}
             if self.sparse:
@@ -63,7 +63,7 @@ class Unroll:
             with products.for_size(size // len(packing.sizes), is_init.device):
                 values |= self._loop(steps, packing, cut)
         with products.for_size(size, is_init.device):
-            run_on_collection(self.after, values, packing[keys.VALID])
+            run(self.after, values, packing[keys.VALID])
         return values
 
     def _loop(self, steps: dict[Key, Any], packing: Packing, cut: int | None) -> dict[Key, Tensor]:
