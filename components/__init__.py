@@ -27,6 +27,7 @@ from commrl.components.encoders import (
     ObservationEncoder,
     Projection,
     Reflection,
+    StandardisingEncoder,
 )
 from commrl.components.gates import (
     LearnedGate,
@@ -94,6 +95,7 @@ __all__ = [
     "ReportGenerator",
     "Salience",
     "Scripted",
+    "StandardisingEncoder",
     "StateGuess",
     "StayInBounds",
     "Synchrony",

@@ -1,13 +1,15 @@
 """From observations to memory."""
 
-from typing import ClassVar
+import math
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from commrl.components.layers import AgentLinear, ImageFeatures, ObservationLinear, tanh, uniform
 from commrl.components.part import Chain, Part
-from commrl.core import keys
+from commrl.components.standardiser import LIMIT, Standardiser
+from commrl.core import compact, keys
 from commrl.core.compact import Observation
 from commrl.core.keys import Key
 
@@ -53,10 +55,47 @@ class ObservationEncoder(Part):
         self.identity = uniform(gain * obs_size**-0.5, identities, width) if identities else None
 
     def compute(self, observation: Observation) -> Tensor:
-        y = self.layer(observation if self.convolutions is None else self.convolutions(observation))
+        y = self._project(observation)
         if self.identity is not None:
             y = y + self.identity
         return y.relu() if self.relu else y
+
+    def _project(self, observation: Observation) -> Tensor:
+        return self.layer(
+            observation if self.convolutions is None else self.convolutions(observation)
+        )
+
+
+class StandardisingEncoder(ObservationEncoder):
+    """An `ObservationEncoder` that first standardises each value by its statistics in training.
+
+    So the observation's units do not matter. An image's pixels are left as they are. It takes the
+    same arguments.
+    """
+
+    def __init__(self, obs_size: int, *arguments: Any, **options: Any) -> None:
+        super().__init__(obs_size, *arguments, **options)
+        self.size = obs_size
+        self.pixels = math.prod(self.convolutions.image) if self.convolutions else 0
+        self.standardiser = Standardiser(obs_size - self.pixels)
+
+    def adapt(self, observation: Observation) -> None:
+        self.standardiser.adapt(compact.dense(observation, self.size)[..., self.pixels :])
+
+    def _project(self, observation: Observation) -> Tensor:
+        if not isinstance(observation, Tensor):
+            return self._project_compact(observation)
+        if not self.pixels:
+            return self.layer(self.standardiser(observation))
+        pixels, rest = observation[..., : self.pixels], observation[..., self.pixels :]
+        return super()._project(torch.cat([pixels, self.standardiser(rest)], -1))
+
+    def _project_compact(self, observation: Any) -> Tensor:
+        """Centring would fill in the zeros, so the means are taken off after the layer."""
+        mean, scale = self.standardiser.mean, self.standardiser.scale
+        value = observation[compact.VALUE] * scale[observation[compact.INDEX]]
+        scaled = observation.copy().set(compact.VALUE, value.clamp(-LIMIT, LIMIT))
+        return self.layer(scaled) - (mean * scale) @ self.layer.weight
 
 
 class Projection(Part):

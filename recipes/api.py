@@ -128,7 +128,7 @@ def resume(
     Args:
         folder: A run folder, or a policy or summary from one. Training continues from the
             folder's checkpoint.
-        frames: A larger budget. The schedules keep their length.
+        frames: A larger budget, which is then exact. The schedules keep their length.
         device: By default, the run's.
         threads: By default, the run's.
         recipe: As in `load`.
@@ -144,12 +144,12 @@ def resume(
     if isinstance(stored := locate(folder), InMemoryRun):  # training goes on from its checkpoint
         recipe, task = recipe or stored.origin.recipe, task or stored.origin.task
         stored = RunFolder(stored.path)
-    changes = _given({"frames": frames, "device": device, "threads": threads})
-    config, found = open_run(stored, recipe, task, changes)
+    config, found = open_run(stored, recipe, task, _given({"device": device, "threads": threads}))
+    config, before = config if frames is None else config.with_budget(frames), config
     if frames is not None and stored.checkpoint.exists():
         with fitting("history"):
             done = int(stored.read_checkpoint(["history"])["history"]["frames"])
-        if config.frames <= done and config.frames != stored.read_config()[0].frames:
+        if config.frames <= done and config != before:
             raise InputError(f"{stored.path} has already run {done:,} frames; ask for more")
     options = {"quiet": quiet, "started": started, "seconds": seconds, "group": group}
     summary = _run(config, found, stored, resume=True, **options)

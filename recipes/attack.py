@@ -65,7 +65,7 @@ def attack(
     if fixed := {"liars.kind", "liars.count", "liars.frozen_team"} & set(changes):
         raise InputError(f"an attack sets {min(fixed)} itself; --liars F says how many lie")
     config = api.changed(trained, changes, {"liars.count": liars})
-    config = override(config, {"frames": frames} | ({} if seed is None else {"seed": seed}))
+    config = override(config.with_budget(frames), {} if seed is None else {"seed": seed})
     if not (config.liars.count and _talks(config, found)):
         raise InputError("an attack needs a team that talks, and at least one liar")
     if not target.is_free():

@@ -155,9 +155,9 @@ class _Trials:
         self._count += 1
         run = _TrialFolder(self._scratch / str(self._count))
         # The first collection of a run that starts from a team has a learning rate of 0.
-        budget = {"frames": frames or 1} | ({} if frames else {"train.envs": 8})
+        batch = {} if frames else {"train.envs": 8}
         try:
-            config = override(self._config, settings | budget)
+            config = override(self._config.with_budget(frames or 1), settings | batch)
             summary = api.start(config, self._recipe, run, given=given_names(settings), quiet=True)
         except InputError:
             if not settings:

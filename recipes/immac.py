@@ -22,12 +22,11 @@ from commrl.pipelines.config import Config
 from commrl.pipelines.policy import Parts, build
 from commrl.recipes.cli.main import run_script
 
-_DENSE = "blocker spread predator-prey/* traffic-junction/* combat/* smac/* smacv2/*"
-
 DEFAULTS: list[dict[str, Any]] = [
     {"gate.kind": "importance", "receiver.kind": "importance", "novelty.kind": "news"},
-    # On these, every agent that speaks must be heard about equally.
-    {"when": {"task": _DENSE}, "receiver.temperature": 4},
+    # On most tasks, every agent that speaks must be heard about equally.
+    {"receiver.temperature": 4},
+    {"when": {"task": "beacon sensor switch hallway"}, "receiver.temperature": 1},
     # A gate usually reaches Blocker's optimum too, but not on every seed.
     {"when": {"task": "blocker"}, "gate.rate": 1, "message.remember": True},
     # Spread needs no messages, and its curiosity bonus has RND at hand.

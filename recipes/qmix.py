@@ -18,7 +18,8 @@ from commrl.recipes.cli.main import run_script
 
 def train(run: Run, mixer: nn.Module | None = None) -> None:
     """Train with QMIX's mixer, or with another `mixer`."""
-    config, mixer = run.config, mixer or ScaledQMixer(run.env, run.config.q.mixer)
+    config = run.config
+    mixer = mixer or ScaledQMixer(run.env, config.q.mixer, config.model.standardise)
     replay(run, EpisodeQLoss(run.policy, mixer, config.train, config.q))
 
 

@@ -119,7 +119,7 @@ def _space(job: Job, config: Config, asked: dict[str, Any], folder: TuneFolder) 
     """The usual ranges but for what the study fixes, and those `asked` for that this run reads."""
     recipe = find_recipe(config, job.recipe)
     with closing(seeding.make_env(on_cpu := override(config, {"device": "cpu"}), 1)) as env:
-        usual = usual_space(config, env.task.continuous)
+        usual = usual_space(config, env.task)
         parts = vars(recipe.parts(on_cpu, env)).values()
     if not any(list(part.parameters()) for part in parts if hasattr(part, "parameters")):
         return {}
@@ -147,7 +147,7 @@ def _trial(job: Job, config: Config, search: Search, number: int, first_seed: in
     }
     brief = {"eval.episodes": min(EPISODES, config.eval.episodes), "eval.points": 1}
     brief |= {"seed": first_seed + number, "train.schedule_frames": config.schedule_frames}
-    record = as_record(override(config, settings | brief))
+    record = as_record(override(config.with_budget(config.frames), settings | brief))
     digest = hashlib.sha256(json.dumps([job.group, record], sort_keys=True).encode()).hexdigest()
     group = f"trials/{slug(job.arena)}/{slug(job.label)}-{digest[:12]}"
     own = replace(job, seed=first_seed + number, group=group, stress=(), record=record)

@@ -29,7 +29,7 @@ class SerialTask(OutsideTask):
     If its steps turn out to be slow, it moves to worker processes at the next full reset.
     """
 
-    reused_in_evaluation = True
+    reused_in_evaluation, batched = True, False
 
     def __init__(
         self, source: Source, options: AdapterOptions, device: torch.device, sample: Game

@@ -256,7 +256,7 @@ class TorchRLTask(OutsideTask):
             game = TorchRLGame(self.source, self._made(1))
         # A large evaluation batch of a `ParallelEnv` would start as many processes.
         if isinstance(_unwrapped(game.env), BatchedEnvBase):
-            self.eval_batch = None
+            self.eval_batch, self.batched = None, False
 
         def call(row: int, method: str, argument: object) -> Outputs:
             with as_task_error(self.source.name, f"{method}()"):

@@ -110,6 +110,8 @@ class Task(ABC):
     """Whether the simulator can lose an episode, which the world then marks as `dropped`."""
     reused_in_evaluation = False
     """Whether the task is so costly to start that evaluation uses its `idle_instance`."""
+    batched = True
+    """Whether one step serves many environments at once, so that more of them cost little."""
     simulated = False
     """Whether a simulator keeps state outside the world, which only a replay can restore."""
     eval_batch: int | None = EVAL_BATCH

@@ -13,15 +13,13 @@ from typing import Any
 from commrl import envs
 from commrl.core.errors import InputError, unknown_name
 from commrl.core.settings import as_record, flatten, override
-from commrl.envs.outside.finding import is_outside
 from commrl.pipelines.config import names
-from commrl.pipelines.config.methods import Rules, find_method
+from commrl.pipelines.config.methods import Method, Rules, find_method
 from commrl.pipelines.config.schema import Config
 from commrl.pipelines.config.sections import RND_SETTINGS, contradicted
 
 MAX_FILE_BYTES = 1_000_000
 BITS_IN_A_VALUE = 4  # where a packet's bytes decide a message's width
-UNKNOWN_TASK = "module:factory"
 
 
 def resolve(method: Any, task: str, *changes: Mapping[str, Any]) -> Config:
@@ -36,15 +34,9 @@ def resolve(method: Any, task: str, *changes: Mapping[str, Any]) -> Config:
         for name in ("method", "task"):
             if (value := layer.pop(name, identity[name])) != identity[name]:
                 raise InputError(f"the settings are for {name} {value!r}, not {identity[name]!r}")
-    shared, paper = _rules(), identity["preset"] == "paper"
-    rules = [*shared["tune"], *found.defaults, *([*shared["paper"], *found.paper] if paper else [])]
-    general = {"task": UNKNOWN_TASK} if identity["preset"] == "general" else {}
     if "learner" not in identity:
-        choosing = [rule for rule in rules if "learner" in rule]
-        identity["learner"] = list(_matching(choosing, identity | general))[-1]["learner"]
-    defaults = [*_matching(rules, identity | general), *_matching(shared["require"], identity)]
-    if general and not is_outside(task):
-        defaults = [{k: v for k, v in x.items() if not k.startswith("env.")} for x in defaults]
+        identity["learner"] = _default_learner(found, identity)
+    defaults = list(_defaults(found, identity))
     merged: dict[str, Any] = {}
     for layer in [*defaults, *layers]:
         if any(layer.get(name) not in (None, "none") for name in RND_SETTINGS):
@@ -108,6 +100,25 @@ def read_small(path: Path) -> bytes:
     return content
 
 
+def _default_learner(method: Method, identity: Mapping[str, str]) -> str:
+    # No rule that depends on the learner matches an empty name.
+    layers = _defaults(method, {**identity, "learner": ""})
+    return [layer["learner"] for layer in layers if "learner" in layer][-1]
+
+
+def _defaults(method: Method, identity: Mapping[str, str]) -> Iterator[dict[str, Any]]:
+    """The layers of defaults, in the order that they apply."""
+    shared, preset = _rules(), identity["preset"]
+    # Under the general preset, no rule for a task may match.
+    anonymous = {**identity, "task": ""} if preset == "general" else identity
+    tuned = [] if preset == "general" else list(_matching(shared["tune"], identity))
+    yield from _matching(shared["all"], identity)
+    yield from tuned or _matching(shared["general"], identity)
+    yield from _matching(method.defaults, anonymous)
+    yield from _matching([*shared["paper"], *method.paper] if preset == "paper" else [], identity)
+    yield from _matching(shared["require"], identity)
+
+
 @functools.cache
 def _rules() -> dict[str, list[dict[str, Any]]]:
     return tomllib.loads((resources.files(__package__) / "defaults.toml").read_text("utf-8"))
@@ -125,6 +136,8 @@ def _matching(rules: Rules, identity: Mapping[str, str]) -> Iterator[dict[str, A
 
 
 def _displaced(layer: Mapping[str, Any]) -> dict[str, None]:
-    """A learned gate is also free of earlier targets, such as a rate tuned for another gate."""
+    """The settings of earlier layers that this one unsets."""
+    # A learned gate is free of earlier targets, such as a rate tuned for another gate.
     freed = ["gate.rate", "gate.bits"] if layer.get("gate.kind") == "learned" else []
+    freed += ["max_frames"] if "frames" in layer else []
     return dict.fromkeys(contradicted(layer) + freed)

@@ -1,10 +1,10 @@
 """Every setting of a run, in one frozen object."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 from commrl.core.errors import InputError
-from commrl.core.settings import OpenSettings, Settings, setting
+from commrl.core.settings import OpenSettings, Settings, override, setting
 from commrl.pipelines.config import link_sections, names, sections
 
 
@@ -17,6 +17,12 @@ class Config(Settings):
     learner: str
     preset: str
     frames: int = setting(200_000, "budget, in steps of running episodes", 1, sections.MAX_FRAMES)
+    max_frames: int | None = setting(
+        None,
+        "the budget grows up to this while the return rises; giving frames unsets it",
+        1,
+        sections.MAX_FRAMES,
+    )
     seed: int = setting(0, "decides the weights, the episodes and every draw", 0, 2**32 - 1)
     device: str = setting("cpu", "cpu, cuda, cuda:1, ...")
     threads: int = setting(1, "CPU threads; these small networks rarely gain from more", 1, 256)
@@ -45,8 +51,14 @@ class Config(Settings):
         super().__post_init__()
         if self.liars.count and self.liars.kind == "gradient" and not self.hears_at_once:
             raise InputError("a gradient liar needs messages that reach the same step's action")
+        if self.max_frames is not None and self.max_frames < self.frames:
+            raise InputError(f"max_frames is below frames, {self.frames:,}; give frames instead")
         if self.gate.bits is not None and self.channel.budget is not None:
             raise InputError("give gate.bits or channel.budget, not both")
+
+    def with_budget(self, frames: int) -> Self:
+        """A copy that ends at exactly these `frames`."""
+        return override(self, {"frames": frames, "max_frames": None})
 
     @property
     def hears_at_once(self) -> bool:

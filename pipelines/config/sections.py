@@ -22,6 +22,7 @@ class Model(Settings):
     head: int = setting(0, "size of the heads' hidden layer; 0: linear heads", 0, MAX_WIDTH)
     input_gain: float = setting(1.0, "scale of the first layer's initial weights", 0, 1000)
     keep_bias: float = setting(0.0, "above 0, the memory starts out slower to forget", -10, 10)
+    standardise: bool = setting(False, "standardise observations and states as training sees them")
     agent_id: bool = setting(False, "append a one-hot agent id to the observation")
     shared: bool = setting(True, "all agents use the same weights")
 
@@ -118,7 +119,9 @@ class Gin(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class Train(Settings):
-    envs: int = setting(32, "episodes, or windows, per collection", 1, 65536)
+    envs: int | Literal["auto"] = setting(
+        32, "episodes, or windows, per collection; auto: from the task's size", 1, 65536
+    )
     window: int | Literal["auto"] | None = setting(
         None, "steps per collection; none: whole episodes; auto: 64 if those are long", 1, 10_000
     )
@@ -187,6 +190,12 @@ class PolicyGradient(Settings):
         0.1, "a learned gate's entropy counts as this share of that", 0, 100
     )
     final_entropy_share: float = setting(1.0, "that weight ends the schedule at this share", 0, 1)
+    entropy_floor: float = setting(
+        0.0, "the bonus grows below this share of the most entropy, which falls to 0", 0, 1
+    )
+    gaussian_floor: float = setting(
+        0.0, "the same, for continuous actions' deviation, which falls to a fifth", 0, SCALES[1]
+    )
     barrier: bool = setting(False, "that bonus is for the mean log-probability, not the entropy")
     action_scale: float = setting(0.8, "first deviation of continuous actions in [-1, 1]", *SCALES)
     value_weight: float = setting(0.5, "weight of the baseline's loss", 0, 100)

@@ -17,6 +17,10 @@ from commrl.pipelines.learning.returns import (
 )
 from commrl.pipelines.policy.policy import acting_mask
 
+# Beside returns of size 1, smaller advantages are mostly the baseline's own noise. Scaled up, they
+# would drive a team that has found no reward yet to an arbitrary policy.
+LEAST_DEVIATION = 0.05
+
 
 @torch.no_grad()
 def advantages(
@@ -37,6 +41,7 @@ def advantages(
     advantage = target - value[:, :-1]
     if pg.normalise:
         acting = acting_mask(episodes)[:, :-1]
+        least = LEAST_DEVIATION * train.reward_scale if train.normalise_rewards else 0.0
         for own in slots:
-            advantage = standardised(advantage, acting & own).where(own, advantage)
+            advantage = standardised(advantage, acting & own, least).where(own, advantage)
     return advantage, target

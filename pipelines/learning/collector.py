@@ -11,7 +11,6 @@ from commrl.core import keys
 from commrl.core.devices import on_host
 from commrl.core.internals import tree_map
 from commrl.envs import TaskEnv
-from commrl.pipelines.config import Config
 from commrl.pipelines.learning.episodes import to_state
 from commrl.pipelines.learning.journal import Journal
 from commrl.pipelines.learning.playing import (
@@ -29,16 +28,7 @@ from commrl.pipelines.speed.capture import Captured
 from commrl.pipelines.speed.steadiness import Steadiness
 from commrl.pipelines.speed.watching import attributes
 
-LONG_EPISODE, AUTOMATIC_WINDOW = 400, 64  # steps
 MOST_CAPTURED_STEPS = 512
-
-
-def window_for(config: Config, env: TaskEnv) -> int | None:
-    """The steps in a collection, or None for whole episodes."""
-    if config.train.window != "auto":
-        return config.train.window
-    steps = env.task.steps_kept(config.train.max_steps) - 1
-    return AUTOMATIC_WINDOW if steps > LONG_EPISODE else None
 
 
 class EpisodeCollector(Collector):

@@ -19,7 +19,7 @@ from commrl.envs import TaskEnv
 from commrl.pipelines.config import Config
 from commrl.pipelines.config.sections import PolicyGradient
 from commrl.pipelines.learning.advantage import advantages
-from commrl.pipelines.learning.central import CentralCritic
+from commrl.pipelines.learning.central import CentralCritic, adapt_to_states
 from commrl.pipelines.learning.returns import standardised
 from commrl.pipelines.policy.policy import Policy, acting_mask
 
@@ -40,7 +40,9 @@ class LiarTrainer:
         self._liar = next(m for m in policy.modules() if isinstance(m, LearnedLiar))
         self._returns = replace(config.train, td_lambda=0.9, task_weight=1.0)
         self._stealthy = config.defence.reliability and config.liars.stealth is not None
-        self.critic = CentralCritic(env, config.model.width).to(env.device)
+        self.critic = CentralCritic(env, config.model.width, config.model.standardise).to(
+            env.device
+        )
         groups = [
             {"params": list(self._liar.parameters()), "lr": config.liars.lr},
             {"params": list(self.critic.parameters()), "lr": CRITIC_LR},
@@ -53,6 +55,7 @@ class LiarTrainer:
 
     def step(self, episodes: TensorDictBase) -> dict[str, float]:
         """One update on fresh episodes, before the team's own."""
+        adapt_to_states(self.critic.modules(), episodes)
         weights = list(self._liar.requires_grad_(True).parameters())
         try:
             losses, value_loss, suspicion = self._losses(episodes)

@@ -1,14 +1,14 @@
 """REINFORCE with a baseline. TorchRL's own loss cannot train an action and a gate together."""
 
-import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from commrl.components import masked_mean
-from commrl.core import keys
+from commrl.core import choices, keys
 from commrl.core.keys import Key
 from commrl.pipelines.config.sections import PolicyGradient, Train
 from commrl.pipelines.learning.advantage import advantages
+from commrl.pipelines.learning.entropy import EntropyWeight
 from commrl.pipelines.learning.episode_loss import EpisodeLoss
 from commrl.pipelines.learning.returns import variance
 from commrl.pipelines.policy.packing import Unrolled
@@ -23,7 +23,6 @@ class ReinforceLoss(EpisodeLoss):
     """
 
     needs: tuple[Key, ...] = (keys.LOG_PROB, keys.ENTROPY, keys.VALUE)
-    entropy_weight: Tensor  # a tensor, so that a CUDA graph sees it change
 
     def __init__(
         self, policy: Policy, train: Train, pg: PolicyGradient, critic: nn.Module | None = None
@@ -31,16 +30,14 @@ class ReinforceLoss(EpisodeLoss):
         if critic is not None:
             self.needs = (*self.needs, policy.graph.critics_memory)
         super().__init__(policy, train)
-        self._first_weight = pg.gaussian_entropy if policy.head == keys.ACTION_MEAN else pg.entropy
-        first = torch.tensor(self._first_weight, device=next(policy.parameters()).device)
-        self.register_buffer("entropy_weight", first, persistent=False)
+        weight = EntropyWeight(pg, continuous=policy.head == keys.ACTION_MEAN)
+        self.entropy_weight = weight.to(next(policy.parameters()).device)
         self.pg = pg
         self.critic = None if critic is None else for_each_team(critic, policy.teams)
 
     def set_progress(self, progress: float) -> None:
         super().set_progress(progress)
-        fallen = progress * (1 - self.pg.final_entropy_share)
-        self.entropy_weight.fill_(self._first_weight * (1 - fallen))
+        self.entropy_weight.set_progress(progress)
 
     def value(self, outputs: Unrolled) -> Tensor:
         """[B, T + 1, N, 1]."""
@@ -65,10 +62,13 @@ class ReinforceLoss(EpisodeLoss):
         error = masked_mean((value[:, :-1] - target).square(), acted)
         unexplained = variance(value[:, :-1].detach() - target, acted)
         entropy = masked_mean(outputs[keys.ENTROPY][:, :-1], acted)
+        legal = episodes[keys.ACTION_MASK]
+        parts = choices.parts_of(episodes[keys.ACTION], legal)
+        weight = self.entropy_weight(entropy, legal[:, :-1], parts, acted)
         return {
             "loss_policy": -masked_mean(objective, acted),
             "loss_value": self.pg.value_weight * error,
-            "loss_entropy": -self.entropy_weight * entropy,
+            "loss_entropy": -weight * entropy,
             "entropy": entropy.detach(),
             "explained_variance": (1 - unexplained / variance(target, acted).clamp(min=1e-8)).clamp(
                 min=-1

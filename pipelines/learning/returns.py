@@ -60,9 +60,10 @@ def own_steps(
     return reward, has_value & (~stopped | bootstrap), stopped
 
 
-def standardised(values: Tensor, mask: Tensor) -> Tensor:
-    """With mean 0 and deviation 1 where `mask` is True."""
-    return (values - masked_mean(values, mask)) / (variance(values, mask).sqrt() + 1e-8)
+def standardised(values: Tensor, mask: Tensor, least: float = 0.0) -> Tensor:
+    """With mean 0 and deviation 1 where `mask` is True. They are divided by at `least` this."""
+    deviation = (variance(values, mask).sqrt() + 1e-8).clamp(min=least)
+    return (values - masked_mean(values, mask)) / deviation
 
 
 def variance(values: Tensor, mask: Tensor) -> Tensor:

@@ -30,7 +30,8 @@ def encoder(config: Config, env: TaskEnv) -> Module:
     """
     model, agents = config.model, weight_sets(config, env)
     gate_inputs = _CELLS[model.memory].gates * model.width
-    first = components.ObservationEncoder(
+    kind = components.StandardisingEncoder if model.standardise else components.ObservationEncoder
+    first = kind(
         env.obs_size,
         model.embedding or gate_inputs,
         agents,

@@ -247,7 +247,7 @@ def _caveats(rows: list[Row]) -> Iterator[str]:
     if lied_to := [row.label for row in rows if "honest_return" in row.first.curves]:
         yield f"return and send rate are the honest agents' alone for {_few(lied_to)}."
     differing = {
-        "the runs differ in budget": lambda run: f"{run.settings['frames']:,} frames",
+        "the runs differ in budget": _budget,
         "the runs learn from different returns, which can matter more than the method": (
             lambda run: run.return_type
         ),
@@ -259,6 +259,11 @@ def _caveats(rows: list[Row]) -> Iterator[str]:
                 kinds.setdefault(describe(run), {})[row.label] = None
         if len(kinds) > 1:
             yield f"{note}: {_few([f'{k} for {_few(list(v))}' for k, v in kinds.items()], '; ')}."
+
+
+def _budget(run: Result) -> str:
+    grew = run.settings.get("max_frames")
+    return f"{round(run.scores['frames'], -5) if grew else run.settings['frames']:,.0f} frames"
 
 
 def _few(items: list[str], separator: str = ", ", most: int = 6) -> str:

@@ -12,7 +12,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 class Display:
     """Shows how far a run is, its speed, the time left and its latest scores."""
 
-    def __init__(self, budget: int, quiet: bool) -> None:
+    def __init__(self, quiet: bool) -> None:
         self._console = Console(stderr=True, quiet=quiet, markup=False, highlight=False)
         self._bar = Progress(
             BarColumn(20),
@@ -22,8 +22,8 @@ class Display:
             refresh_per_second=2,
             disable=quiet or not self._console.is_terminal,
         )
-        self._task = self._bar.add_task("starting", total=budget)
-        self._budget, self._status = budget, ""
+        self._task = self._bar.add_task("starting")
+        self._status = ""
         self.begin(0)
 
     def __enter__(self) -> Self:
@@ -40,12 +40,12 @@ class Display:
         """Measure speed from here."""
         self._first, self._began = frames, time.perf_counter()
 
-    def advance(self, frames: int) -> None:
+    def advance(self, frames: int, budget: int) -> None:
         speed = (frames - self._first) / (time.perf_counter() - self._began)
-        left = timedelta(seconds=round(max(0, self._budget - frames) / speed))
-        share = min(1, frames / self._budget)
+        left = timedelta(seconds=round(max(0, budget - frames) / speed))
+        share = min(1, frames / budget)
         self._status = f"{share:4.0%} {frames:>11,} frames {speed:>7,.0f}/s  {left} left"
-        self._bar.update(self._task, completed=frames, description=self._status)
+        self._bar.update(self._task, completed=frames, total=budget, description=self._status)
 
     def evaluated(self, row: Mapping[str, Any]) -> None:
         success = "" if row["success"] is None else f"success {row['success']:.2f}  "

@@ -11,6 +11,7 @@ from commrl.envs import TaskEnv
 from commrl.envs.tasks.base import EVAL_BATCH as BATCH
 from commrl.pipelines.config import Config
 from commrl.pipelines.learning.playing import Lasting, Watcher, play, play_in_windows
+from commrl.pipelines.learning.sizing import envs_for
 from commrl.pipelines.policy.policy import Policy
 from commrl.pipelines.run import seeding
 from commrl.pipelines.run.metrics import Tally, earnings, returns
@@ -131,7 +132,7 @@ def _separate_env(
     """A new environment, which borrows the simulator of `like` if that is costly to start."""
     seed, name, index = stream
     fitting = max(1, BATCH_BYTES // (like.step_bytes * like.task.steps_kept()))
-    count = min(most, BATCH, fitting, like.task.eval_batch or config.train.envs)
+    count = min(most, BATCH, fitting, like.task.eval_batch or envs_for(config, like.task))
     with seeding.borrowed_generators(), policy.evaluating(), ExitStack() as stack:
         if like.task.reused_in_evaluation:
             env = TaskEnv(like.task.idle_instance(), count, 0, fault=like.fault)

@@ -12,6 +12,7 @@ from torch import Tensor
 from commrl.pipelines.config import Config
 from commrl.pipelines.files import replacing, unless_held_open
 from commrl.pipelines.run import curves
+from commrl.pipelines.run.budget import Budget
 from commrl.pipelines.run.folder import RunFolder
 from commrl.pipelines.run.metrics import Tally
 
@@ -34,7 +35,7 @@ class History:
     def __init__(self, config: Config, started: Clocks) -> None:
         self.config, self._started = config, started
         self.run_id = uuid.uuid4().hex[:12]
-        self.frames = 0
+        self.frames, self.budget = 0, Budget(config)
         self.rows: list[dict[str, Any]] = []
         self.findings: list[str] = []  # on the last evaluation
         self.training = Tally()  # since the last row
@@ -46,7 +47,7 @@ class History:
 
     @property
     def finished(self) -> bool:
-        return self.frames >= self.config.frames
+        return self.frames >= self.budget.frames
 
     def add_row(self, scores: dict[str, Any], episodes: int) -> dict[str, Any]:
         training = {f"train/{name}": mean for name, mean in self.training.means().items()}
@@ -59,6 +60,8 @@ class History:
         scores = {k: v for k, v in self.rows[-1].items() if not k.startswith("train/")}
         wall, cpu = self._seconds()
         scores["findings"] = self.findings if self.finished else []
+        if self.finished and self.config.max_frames and self.budget.reason:
+            scores["stopped_because"] = self.budget.reason
         return scores | {"finished": self.finished, "wall_seconds": wall, "cpu_seconds": cpu}
 
     def publish(self, folder: RunFolder, with_curves: bool) -> None:
@@ -78,6 +81,7 @@ class History:
         return {
             "run_id": self.run_id,
             "frames": self.frames,
+            "budget": self.budget.state_dict(),
             "rows": self.rows,
             "findings": self.findings,
             "training": self.training.state_dict(),
@@ -89,6 +93,7 @@ class History:
         self.run_id, self.frames, self.rows = state["run_id"], state["frames"], state["rows"]
         self.settled = state.get("settled", {})  # format 1 was scored as it was trained
         self.findings = state.get("findings", [])
+        self.budget.load_state_dict(state.get("budget", self.budget.state_dict()))
         self.training.load_state_dict(state["training"])
         self._earlier, self._frames_at_start = state["seconds"], self.frames
 

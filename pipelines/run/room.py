@@ -20,7 +20,7 @@ def require_room_to_learn(config: Config, env: TaskEnv, width: int) -> None:
     steps = env.rows_kept(config.train.max_steps)
     episode, seen = 4 * steps * env.n_agents * width, 3 * steps * env.step_bytes
     collected = seen + episode * (2 if config.value_based else 12)
-    require_room("train.envs", config.train.envs, collected, env.device)
+    require_room("train.envs", env.batch_size[0], collected, env.device)
     if config.value_based:
         require_room("q.batch", config.q.batch, seen + episode * 12, env.device)
 

@@ -21,9 +21,11 @@ from commrl.envs.outside.finding import runs_users_code
 from commrl.pipelines.config import Config
 from commrl.pipelines.files import unless_held_open
 from commrl.pipelines.learning.calibration import Calibration
-from commrl.pipelines.learning.collector import EpisodeCollector, window_for
+from commrl.pipelines.learning.central import adapt_to_states
+from commrl.pipelines.learning.collector import EpisodeCollector
 from commrl.pipelines.learning.liar_trainer import LiarTrainer
 from commrl.pipelines.learning.scaling import RewardScaler
+from commrl.pipelines.learning.sizing import window_for
 from commrl.pipelines.learning.updater import Updater
 from commrl.pipelines.policy.link import connect
 from commrl.pipelines.run import seeding, settling, starting
@@ -32,6 +34,7 @@ from commrl.pipelines.run.display import Display
 from commrl.pipelines.run.folder import RunFolder
 from commrl.pipelines.run.history import Clocks, History, clocks
 from commrl.pipelines.run.loggers import Loggers
+from commrl.pipelines.run.metrics import returns
 from commrl.pipelines.run.restoring import Builder, restore, unread_in_evaluation
 from commrl.pipelines.run.room import held_values, require_room_to_learn
 from commrl.pipelines.run.scoring import Scoring
@@ -85,8 +88,8 @@ class Run:
         self.config, self.folder, self.reads = config, folder, Reads(config, given)
         with self.reads:
             self._loggers = Loggers(config, group)
-            self.env = seeding.make_env(config, config.train.envs)
-            self.env.window = window_for(config, self.env)
+            self.env = seeding.make_env(config)
+            self.env.window = window_for(config, self.env.task)
             require_room_to_learn(config, self.env, config.model.width)
             seeding.seed_globally(seeding.derive(config.seed, seeding.TRAINING_POLICY))
             self.policy = connect(parts(config, self.env), config, self.env)
@@ -99,7 +102,7 @@ class Run:
             self.policy.train(not config.liars.frozen_team)
             self._scoring = Scoring(self.policy, config, self.env, parts, self.history)
         self._resume, self._recipe, self._existed = resume, recipe, folder.path.exists()
-        self._display = Display(config.frames, quiet)
+        self._display = Display(quiet)
         self._stack, self._started_it = ExitStack(), False
 
     def __enter__(self) -> Self:
@@ -201,6 +204,13 @@ class Run:
         return next(self.policy.parameters(), None) is None
 
     @property
+    def _may_grow(self) -> bool:
+        """Whether the budget follows the return. That shows no progress if rivals learn too."""
+        config = self.config
+        fixed = self.scripted or self.policy.teams > 1 or config.liars.learn or config.init
+        return not fixed and config.max_frames is not None
+
+    @property
     def _title(self) -> str:
         config = self.config
         method = Path(self._recipe).name if self._recipe else config.method
@@ -231,7 +241,7 @@ class Run:
     def _iteration(self, batches: Any, objects: Mapping[str, Any]) -> Iterator[TensorDictBase]:
         """Collect, let the recipe learn, and count."""
         history, liars, fusion = self.history, self.config.liars, self.policy.fusion
-        progress, lr_scale = starting.progress(self.config, history.frames)
+        progress, lr_scale = history.budget.progress(history.frames)
         for item in self._scheduled:
             if isinstance(item, Updater):
                 item.lr_scale = lr_scale
@@ -245,6 +255,7 @@ class Run:
                 episodes[keys.after(keys.REWARD)], episodes[keys.VALID][..., 0]
             )
             scaled = objects["scaler"](episodes) if "scaler" in objects else episodes
+            adapt_to_states(self._scheduled, episodes)
             if "liars" in objects:
                 self.log(objects["liars"].step(scaled))
             yield scaled
@@ -259,8 +270,11 @@ class Run:
         history.frames += int(episodes[keys.VALID].sum())
         if self.scripted:  # it would score the same after any number of frames
             history.frames = max(history.frames, self.config.frames)
+        if self._may_grow:
+            earned = returns(episodes)
+            history.budget.observe(history.frames, earned.mean().item() if len(earned) else None)
         history.training.add_episodes(episodes)
-        self._display.advance(history.frames)
+        self._display.advance(history.frames, history.budget.frames)
 
     def _can_check_reads(self, frames_before: int) -> bool:
         """True once, at the first update or evaluation: by then each setting must be read."""
@@ -291,7 +305,10 @@ class Run:
         stored, name = config, self._recipe and Path(self._recipe).name
         if self._resume:
             stored, name = folder.read_config()
-        if extended := restored and stored.frames != config.frames:
+        if extended := restored and (stored.frames, stored.max_frames) != (
+            config.frames,
+            config.max_frames,
+        ):
             checkpoints.save()  # the largest file first, so that a full disk changes nothing
         folder.write_config(config, name, history.summary() if extended and history.rows else None)
         if self._recipe and Path(self._recipe).is_file():
@@ -302,9 +319,10 @@ class Run:
             say(line)
         if self.env.window:
             say(f"Collecting in windows of {self.env.window:,} steps")
+        more = f" or, while it improves, {config.max_frames:,}" if self._may_grow else ""
         say(
-            f"{self._title}, seed {config.seed}: frames {history.frames:,} to {config.frames:,}, "
-            f"in {folder.path}"
+            f"{self._title}, seed {config.seed}: frames {history.frames:,} to "
+            f"{history.budget.frames:,}{more}, in {folder.path}"
         )
 
     def _evaluate(self, records: Any) -> None:

@@ -32,7 +32,10 @@ class Scoring:
         self._chooses = not config.value_based and config.eval.greedy is None
 
     def is_due(self, before: int, now: int) -> bool:
-        return now >= self._config.frames or now // self._every > before // self._every
+        budget = self._history.budget.frames
+        # Each time that a budget doubles, so does the space between its curve's points.
+        every = self._every << ((budget // self._config.frames).bit_length() - 1)
+        return now >= budget or now // every > before // every
 
     def add_row(self, records: Lasting | None) -> dict[str, Any]:
         history, config = self._history, self._config

@@ -16,6 +16,7 @@ from commrl.envs.catalog import build_task
 from commrl.envs.faults import Fault
 from commrl.envs.tasks.base import Task
 from commrl.pipelines.config import Config
+from commrl.pipelines.learning.sizing import envs_for
 
 TRAINING_ENV, TRAINING_POLICY = range(2)
 # Each of these streams seeds a task, and the next number seeds the policy that plays it.
@@ -33,12 +34,16 @@ def seed_globally(seed: int) -> None:
     torch.manual_seed(seed)
 
 
-def make_env(config: Config, num_envs: int) -> envs.TaskEnv:
-    """The run's task. All copies share one seed, for what a task draws once per run."""
+def make_env(config: Config, num_envs: int | None = None) -> envs.TaskEnv:
+    """The run's task, by default in training's batch.
+
+    All copies share one seed, for what a task draws once per run.
+    """
     seed = derive(config.seed, TRAINING_ENV)
     with unrecorded():
         positions = config.channel.range is not None or config.channel.fade is not None
     task = build_task(config.task, config.env, config.device)
+    num_envs = envs_for(config, task) if num_envs is None else num_envs
     return envs.TaskEnv(
         task, num_envs, seed, compact=True, positions=positions, fault=_fault(config, task)
     )

@@ -1,4 +1,4 @@
-"""Fine-tuning: a run that starts from a trained team, gently enough not to undo its training."""
+"""Fine-tuning: a run that starts from a trained team."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,14 +6,9 @@ from typing import Any
 from torch import Tensor
 
 from commrl.core.errors import InputError
-from commrl.core.reading import unrecorded
 from commrl.core.settings import as_record, flatten
-from commrl.pipelines.config import Config
 from commrl.pipelines.run.folder import RunFolder
 
-# Its schedules begin this far along: little exploration, a lower learning rate, no curriculum.
-FIRST_PROGRESS = 0.75
-WARM_UP = 0.2  # share of its schedule over which the rate rises from 0
 _SHAPING = ("model.", "message.", "gate.", "receiver.", "novelty.", "gin.", "own.", "train.guess_")
 _COPIES = ("policy.", "target_policy.")
 
@@ -26,15 +21,6 @@ def inherited(folder: RunFolder, method: str) -> dict[str, Any]:
     settings = flatten(as_record(stored)).items()
     shaping = {name: x for name, x in settings if name.startswith(_SHAPING)}
     return shaping | {"learner": stored.learner}
-
-
-@unrecorded()
-def progress(config: Config, frames: int) -> tuple[float, float]:
-    """How far along the schedules are, and the warm-up's factor on the learning rate."""
-    share = min(1.0, frames / config.schedule_frames)
-    if config.init is None:
-        return share, 1.0
-    return FIRST_PROGRESS + (1 - FIRST_PROGRESS) * share, min(1.0, share / WARM_UP)
 
 
 def for_team_size(

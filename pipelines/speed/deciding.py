@@ -26,7 +26,7 @@ def fusion_for(policy: Policy, config: Config, env: TaskEnv) -> Fusion | None:
     """The run's compiled steps, or None. Settings and machine decide, never the cache."""
     wanted, cpu = config.train.compile, env.device.type == "cpu"
     if wanted is None:
-        steps = config.schedule_frames * env.n_agents * _passes(config)
+        steps = config.schedule_frames * env.n_agents * _passes(config, env)
         wanted = cpu and steps >= LONG and env.n_agents <= MANY
     # A gradient liar differentiates each step before it is taken.
     if not wanted or not widest(policy) or isinstance(policy, ProbingPolicy):
@@ -59,10 +59,10 @@ def captures(config: Config, env: TaskEnv) -> bool:
 
 
 @unrecorded()
-def _passes(config: Config) -> float:
+def _passes(config: Config, env: TaskEnv) -> float:
     """How often a frame is learned from."""
     if config.value_based:
-        return config.q.updates * config.q.batch / config.train.envs
+        return config.q.updates * config.q.batch / env.batch_size[0]
     return config.ppo.epochs if config.learner in names.PPO_LEARNERS.values() else 1
 
 

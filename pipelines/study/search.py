@@ -8,7 +8,9 @@ from typing import Any
 from commrl.core.errors import InputError, unknown_name
 from commrl.core.extras import require
 from commrl.core.settings import Settings, as_record, flatten, override, setting
+from commrl.envs.tasks.base import Task
 from commrl.pipelines.config import Config, names
+from commrl.pipelines.learning.sizing import envs_for
 
 STARTUP_TRIALS = 3  # this many finish before any is pruned, and are sampled at random
 
@@ -29,13 +31,13 @@ def read_tuning(table: Any) -> tuple[Tuning, dict[str, Any]]:
     return override(Tuning(), options), flatten(table.get("space", {}))
 
 
-def usual_space(config: Config, continuous: bool) -> dict[str, Any]:
+def usual_space(config: Config, task: Task) -> dict[str, Any]:
     """Ranges around the defaults, of the few settings that matter on most tasks."""
 
     def around(value: float, down: float, up: float) -> dict[str, Any]:
         return {"low": value / down, "high": value * up, "log": True}
 
-    envs, horizon = config.train.envs, max(1 - config.train.gamma, 0.003)
+    envs, horizon = envs_for(config, task), max(1 - config.train.gamma, 0.003)
     space: dict[str, Any] = {
         "optim.lr": around(config.optim.lr or 1e-3, 5, 3),
         "train.envs": sorted({max(1, envs // 4), max(1, envs // 2), envs, 2 * envs}),
@@ -46,7 +48,7 @@ def usual_space(config: Config, continuous: bool) -> dict[str, Any]:
         lag = config.q.target_every
         target = {"low": max(1, lag // 4), "high": 4 * lag, "log": True}
         return space | {"q.epsilon_share": {"low": 0.05, "high": 0.7}, "q.target_every": target}
-    entropy = "gaussian_entropy" if continuous else "entropy"
+    entropy = "gaussian_entropy" if task.continuous else "entropy"
     space[f"pg.{entropy}"] = around(getattr(config.pg, entropy) or 0.003, 10, 10)
     if config.learner in names.PPO_LEARNERS.values():
         space["ppo.epochs"] = [1, 2, 4]

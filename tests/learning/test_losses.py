@@ -371,4 +371,6 @@ def test_exploration_and_entropy_fall_on_schedule():
     actor = EpsilonGreedy(start=1, end=0.2, share=0.5)
     for progress, epsilon, weight in [(0, 1, 1), (0.25, 0.6, 0.8), (1, 0.2, 0.2)]:
         actor.set_progress(progress), loss.set_progress(progress)
-        assert (actor.epsilon.item(), loss.entropy_weight) == pytest.approx((epsilon, weight))
+        assert (actor.epsilon.item(), loss.entropy_weight.weight) == pytest.approx(
+            (epsilon, weight)
+        )
