@@ -15,7 +15,14 @@ pytest.importorskip("vmas")
 
 @pytest.mark.parametrize(
     ("name", "episodes", "over_random", "over_silence"),
-    [("microgrid", 64, 250, 150), ("shark", 12, 100, 100), ("leaks", 1000, 1.5, 40)],
+    [
+        ("microgrid", 64, 250, 150),
+        ("shark", 12, 100, 100),
+        ("leaks", 1000, 1.5, 40),
+        ("relay", 128, 15, 25),
+        ("rally", 64, 15, 40),
+        ("airstrip", 500, 100, 25),
+    ],
 )
 def test_talking_pays(name, episodes, over_random, over_silence, root, monkeypatch):
     monkeypatch.syspath_prepend(root / "benchmarks" / "unseen")
