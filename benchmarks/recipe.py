@@ -1,6 +1,6 @@
 """The general recipe with no flags: beside scripted teams, VMAS's heuristics, and tuned rules.
 
-python benchmarks/recipe.py unseen|vmas|built-in SEED [SEED ...] [--only NAME ...]
+python benchmarks/recipe.py unseen|developed-on|vmas|built-in SEED [SEED ...] [--only NAME ...]
 """
 
 import argparse
@@ -66,7 +66,8 @@ def built_in(out: str, task: str, seed: int) -> str:
 
 
 GROUPS = {
-    "unseen": (unseen, ("microgrid", "shark", "leaks")),
+    "unseen": (unseen, ("relay", "rally", "airstrip")),
+    "developed-on": (unseen, ("microgrid", "shark", "leaks")),
     "vmas": (vmas, tuple(SECONDS)),
     "built-in": (built_in, BUILT_IN),
 }

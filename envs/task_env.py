@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -144,6 +144,14 @@ class TaskEnv(EnvBase):
         else:
             self._update_rows(self._new_world(len(rows), self.world), rows)
 
+    def draw_starts(self, count: int) -> Iterator[World]:
+        """`count` new worlds for `move`, drawn in one call. A simulator cannot do this."""
+        size = self.batch_size[0]
+        previous = {name: x.expand(count, *x.shape).flatten(0, 1) for name, x in self.world.items()}
+        drawn = self._new_world(count * size, previous)
+        each = zip(*(x.split(size) for x in drawn.values()), strict=True)
+        return (dict(zip(drawn, values, strict=True)) for values in each)
+
     def maybe_reset(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Reset the environments that are done, and update `tensordict` in place."""
         # TorchRL's version merges the old and new tensordicts, which takes longer than a step.
@@ -163,8 +171,13 @@ class TaskEnv(EnvBase):
         reward = self.move(action, mask)
         return self._nested(self.flat() | {keys.REWARD: reward})
 
-    def move(self, action: Tensor, mask: Tensor | None = None) -> Tensor:
-        """Take a step as `advance` does, but return only the reward, `[B, N, 1]`."""
+    def move(
+        self, action: Tensor, mask: Tensor | None = None, start: World | None = None
+    ) -> Tensor:
+        """Take a step as `advance` does, but return only the reward, `[B, N, 1]`.
+
+        With one of `draw_starts`, the environments where `mask` is False begin anew from it.
+        """
         self._check(action)
         if self.on_call:
             self.on_call(action, mask)
@@ -172,9 +185,13 @@ class TaskEnv(EnvBase):
             action = self.fault.effective_action(action, self.task, self.world)
         noise = self.task.draw(len(action), self.generator)
         self.task.select_envs(mask)
-        if (rows := self._rows(mask)) is None:
+        if start or (rows := self._rows(mask)) is None:
             changes, reward = self.task.step(self.world, action, noise)
-            self._update_world(changes | {"step": self.world["step"] + 1}, mask)
+            changes = changes | {"step": self.world["step"] + 1}
+            if start:
+                changes = {name: self.world[name] for name in start} | changes
+                self.world = self.world | start
+            self._update_world(changes, mask)
             if mask is not None:
                 reward = reward * mask.view(-1, 1)
         else:

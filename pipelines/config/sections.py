@@ -82,6 +82,13 @@ class Receiver(Settings):
     standardise: bool = setting(True, "standardise importance before the softmax")
     temperature: float = setting(1.0, "divides standardised importance", 1e-3, 1e6)
     count_silent: bool = setting(False, "silent agents stay in the softmax, with a score of 0")
+    keep: int = setting(
+        0,
+        "exchanges for which importance attention still hears a silent sender's last message, "
+        "in a team of at most 16",
+        0,
+        10_000,
+    )
     signature: int = setting(16, "size of TarMAC's keys and queries", 1, MAX_WIDTH)
     importance_share: float = setting(0.4, "importance's share beside TarMAC, if mixed", 0, 1)
     mix: Literal["weights", "scores"] = setting("weights", "what is mixed")

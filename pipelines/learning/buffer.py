@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
-from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 from torchrl.data import ListStorage, ReplayBuffer
 
@@ -91,19 +90,20 @@ class EpisodeBuffer(ReplayBuffer):
             size = episodes.bytes() // episodes.numel() * self._steps
             size += sum(x[0].numel() * x.itemsize for x in starts.values())
             require_room("q.buffer", self.storage.max_size, size, self._device)
-        lengths = episodes[keys.VALID].sum((1, 2)) + 1
-        if is_window(episodes):
-            lengths.fill_(episodes.shape[1])
-        kept = torch.arange(episodes.shape[1], device=lengths.device) < lengths[:, None]
-        rows = kept.flatten().nonzero().squeeze(1)
-        steps = {k: v.flatten(0, 1).index_select(0, rows) for k, v in episodes.items(True, True)}
+        steps = {key: x.flatten(0, 1) for key, x in episodes.items(True, True)}
+        lengths = [episodes.shape[1]] * len(episodes)
+        if not is_window(episodes):
+            counts = episodes[keys.VALID].sum((1, 2)) + 1
+            kept = torch.arange(episodes.shape[1], device=counts.device) < counts[:, None]
+            rows, lengths = kept.flatten().nonzero().squeeze(1), counts.tolist()
+            steps = {key: x.index_select(0, rows) for key, x in steps.items()}
         size = steps.pop(keys.REWARD_SIZE, None)
         if len(self):
             self._conform(steps.keys(), size)
         if size is not None:
             self._reward_size = size[0].clone()
             steps[REWARD] = steps[REWARD] * self._reward_size
-        return self._add(steps, lengths.tolist(), starts)
+        return self._add(steps, lengths, starts)
 
     def _conform(self, recorded: Set[Key], size: Tensor | None) -> None:
         """Bring episodes that an earlier release stored into line with those that arrive now."""
@@ -128,9 +128,15 @@ class EpisodeBuffer(ReplayBuffer):
         return layout.steps(torch.stack([x.start for x in stored])) if layout else {}
 
     def _padded(self, stored: list[_Stored]) -> TensorDictBase:
-        rows = pad_sequence([x.rows for x in stored], batch_first=True)
-        if not on_host(rows.device):  # so that every sample has one shape
-            rows = pad(rows, [0, 0, 0, max(0, self._steps - rows.shape[1])])
+        each = [x.rows for x in stored]
+        if not on_host(self._device):
+            # Every sample then has one shape, and takes one kernel rather than one an episode.
+            longest = max(self._steps, *(x.shape[0] for x in each))
+            zeros = each[0].new_zeros(longest, each[0].shape[1])
+            pieces = [piece for x in each for piece in (x, zeros[x.shape[0] :])]
+            rows = torch.cat(pieces).unflatten(0, (-1, longest))
+        else:
+            rows = pad_sequence(each, batch_first=True)
         steps = self._layout.steps(rows)
         for key, first in self._starts(stored).items():
             steps[key] = first[:, None].expand(-1, rows.shape[1], -1, -1)

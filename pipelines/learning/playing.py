@@ -14,6 +14,7 @@ from commrl.core.devices import on_host
 from commrl.core.errors import TaskError
 from commrl.core.keys import Key
 from commrl.envs import TaskEnv
+from commrl.envs.tasks.base import World
 from commrl.pipelines.learning.episodes import trimmed
 from commrl.pipelines.policy.policy import Policy, State
 
@@ -106,6 +107,8 @@ class Player:
     def _play(self, steps: int, windowed: bool, may_sync: bool) -> tuple[list[Row], list[Row]]:
         rows: list[Row] = []
         acts: list[Row] = []
+        # Python cannot see which episodes end, so each step needs a start for every environment.
+        starts = self._env.draw_starts(steps) if self._restarts and not may_sync else iter(())
         while True:
             chosen, state = self._acted = self._acted or self._act()
             running, now = self.at.running, self._now
@@ -121,7 +124,7 @@ class Player:
             self.over = count == 0 and not self._restarts
             if self.over or len(rows) - 1 == steps:
                 break
-            self._step(chosen[keys.ACTION], state, count, windowed)
+            self._step(chosen[keys.ACTION], state, count, windowed, next(starts, None))
             rows[-1] |= {keys.after(key): self._now.get(key) for key in OUTCOMES}
         rows[-1] |= {
             keys.after(key): torch.zeros_like(rows[0][keys.after(key)]) for key in OUTCOMES
@@ -134,17 +137,18 @@ class Player:
             self._watch(self._env, self._action)
         return self._policy.act(self._now, self.at.state, self._needed)
 
-    def _step(self, action: Tensor, state: State, count: int | None, windowed: bool) -> None:
+    def _step(
+        self, action: Tensor, state: State, count: int | None, windowed: bool, start: World | None
+    ) -> None:
         """`count` is how many episodes are running, if that is known."""
         env, (before, running, length, earned) = self._env, self.at
-        for (
-            key
-        ) in self._policy.graph.lasting:  # a finished episode must not change what outlives it
+        # A finished episode must not change what outlives it.
+        for key in self._policy.graph.lasting:
             state[key] = state[key].where(running.unsqueeze(-1), before.get(key, 0))
         mask = None if count == len(running) else running.squeeze(-1)
         if isinstance(env, TaskEnv):
-            reward = torch.zeros_like(earned) if count == 0 else env.move(action, mask)
-            if self._restarts and mask is not None:
+            reward = torch.zeros_like(earned) if count == 0 else env.move(action, mask, start)
+            if self._restarts and mask is not None and start is None:
                 env.begin(~mask)
             now = env.flat() | {keys.REWARD: reward}
         else:  # it is under TorchRL's transforms

@@ -1,6 +1,8 @@
 """One gradient step."""
 
+import functools
 import math
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -86,15 +88,18 @@ class Updater:
             rate = self.settings.lr * (1 - fallen) * self.lr_scale
             group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate
 
-    def update(self, batch: TensorDictBase) -> dict[str, float]:
-        """Take a step on a batch `[B, T + 1]`: `step(loss(batch))`, as a CUDA graph on a GPU."""
+    def update(self, batch: TensorDictBase) -> Mapping[str, float]:
+        """Take a step on a batch `[B, T + 1]`: `step(loss(batch))`, as a CUDA graph on a GPU.
+
+        A graph's figures are read, and checked, only when one of them is first asked for.
+        """
         policy: Any = getattr(self._loss, "policy", None)
         if policy is not None and policy.captures and self._captured.active:
             policy.refresh(batch, FIRST_ROW)
             self._steadiness.review(policy, batch, FIRST_ROW)
             if not self._steadiness.unsteady:
                 fixed = [policy.graph, policy.fusion, attributes(self._loss)]
-                return _finite(self._captured(to_state(batch), fixed))
+                return PendingFigures(self._captured(to_state(batch), fixed))
         return self.step(self._loss(batch))
 
     def step(self, losses: TensorDictBase) -> dict[str, float]:
@@ -163,6 +168,26 @@ class Updater:
                 if isinstance(optimizer, Muon) or "exp_avg" in state:
                     saved["state"][index] = state
         return moved + stored[len(held) :]
+
+
+class PendingFigures(Mapping[str, float]):
+    """Figures that a GPU may still be computing. Reading one waits for it."""
+
+    def __init__(self, terms: dict[str, Tensor]) -> None:
+        self._terms = terms
+
+    @functools.cached_property
+    def _figures(self) -> dict[str, float]:
+        return _finite(self._terms)
+
+    def __getitem__(self, name: str) -> float:
+        return self._figures[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._terms)
+
+    def __len__(self) -> int:
+        return len(self._terms)
 
 
 def _finite(terms: dict[str, Tensor]) -> dict[str, float]:

@@ -14,6 +14,7 @@ from commrl.pipelines.config import Config
 from commrl.pipelines.policy.parts import Parts
 
 _CELLS: dict[str, type[Cell]] = {"gru": components.GRUCell, "lstm": components.LSTMCell}
+MOST_KEEPING = 16  # agents. Each keeps a message of every other, which a larger team cannot afford
 
 
 def weight_sets(config: Config, env: TaskEnv) -> int | None:
@@ -134,7 +135,12 @@ def receiver(config: Config, env: TaskEnv) -> Module:
     if chosen.kind == "ic3net":
         return components.IC3NetInbox()
     if chosen.kind == "importance":
-        return components.ImportanceAttention(_score(config), chosen.count_silent)
+        attention = components.ImportanceAttention(_score(config), chosen.count_silent)
+        if env.n_agents > MOST_KEEPING or not chosen.keep:
+            return attention
+        return Chain(
+            components.KeepLast(env.n_agents, config.message_width, chosen.keep), attention
+        )
     key, width = source(config)
     tarmac = components.TarMACAttention(width, chosen.signature, weight_sets(config, env), key)
     if chosen.kind == "tarmac":

@@ -255,23 +255,30 @@ class Policy(TensorDictModuleBase):
     @torch.no_grad()
     def adapt(self, episodes: TensorDictBase, only: Collection[nn.Module] | None = None) -> None:
         """Update thresholds and running statistics, from these episodes with current weights."""
-        for module, inputs in self.adapting(episodes, only).items():
-            module.adapt(*inputs)
+        # Parts that read only the task go first, since they change what the others are given.
+        nodes = self.adaptive(only)
+        first = [node for node in nodes if self.graph.inputs.keys() >= set(node.reads)]
+        for group in (first, [node for node in nodes if node not in first]):
+            for module, inputs in self._adapting(episodes, group).items():
+                module.adapt(*inputs)
 
     def adaptive(self, only: Collection[nn.Module] | None = None) -> list[Node]:
         """The calls of parts that have `adapt`, or of those among `only`."""
         nodes = self._adaptive
         return [n for n in nodes if only is None or any(m in only for m in n.module.modules())]
 
-    @torch.no_grad()
     def adapting(
         self, episodes: TensorDictBase, only: Collection[nn.Module] | None = None
     ) -> dict[Any, list[Tensor]]:
         """The arguments of each part's `adapt`, with the samples of all its rounds joined."""
-        packing, nodes = Packing(episodes), self.adaptive(only)
-        living = packing.pack(acting_mask(episodes)).squeeze(-1)
-        if not (nodes and living.any()):
+        return self._adapting(episodes, self.adaptive(only))
+
+    @torch.no_grad()
+    def _adapting(self, episodes: TensorDictBase, nodes: list[Node]) -> dict[Any, list[Tensor]]:
+        if not (nodes and (acted := acting_mask(episodes)).any()):
             return {}
+        packing = Packing(episodes)
+        living = packing.pack(acted).squeeze(-1)
         values = self._adapt_plan(nodes)(packing)
         calls, real = defaultdict(list), packing[keys.VALID].squeeze(-1)
         for node in nodes:

@@ -26,7 +26,7 @@ from commrl.pipelines.learning.collector import EpisodeCollector
 from commrl.pipelines.learning.liar_trainer import LiarTrainer
 from commrl.pipelines.learning.scaling import RewardScaler
 from commrl.pipelines.learning.sizing import window_for
-from commrl.pipelines.learning.updater import Updater
+from commrl.pipelines.learning.updater import PendingFigures, Updater
 from commrl.pipelines.policy.link import connect
 from commrl.pipelines.run import seeding, settling, starting
 from commrl.pipelines.run.checkpoints import Checkpoints
@@ -104,6 +104,7 @@ class Run:
         self._resume, self._recipe, self._existed = resume, recipe, folder.path.exists()
         self._display = Display(quiet)
         self._stack, self._started_it = ExitStack(), False
+        self._logged: list[Mapping[str, float]] = []
 
     def __enter__(self) -> Self:
         self._stack.enter_context(self.reads)
@@ -136,8 +137,9 @@ class Run:
 
     def log(self, figures: Mapping[str, float]) -> None:
         """Report figures; `metrics.csv` gets their means between evaluations, under `train/`."""
-        for name, figure in figures.items():
-            self.history.training.add(name, float(figure))
+        # Reading waits for a GPU, so that is left until all of the iteration's work is queued.
+        pending = isinstance(figures, PendingFigures)
+        self._logged.append(figures if pending else {k: float(x) for k, x in figures.items()})
 
     def collections(self, collector: Any, **stateful: Any) -> Iterator[TensorDictBase]:
         """Yield the collector's batches, `[B, T + 1]`, until the frame budget is spent.
@@ -262,6 +264,10 @@ class Run:
         finally:
             if first:
                 self.policy.fusion = fusion
+        for figures in self._logged:
+            for name, figure in figures.items():
+                history.training.add(name, figure)
+        self._logged.clear()
         if not liars.frozen_team:
             objects["calibration"].update(episodes)
             if "lasting" in objects and not liars.count:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from commrl.components.layers import DENSE_UP_TO
 from commrl.core import compact, keys, products
+from commrl.core.devices import on_host
 from commrl.core.keys import Key
 from commrl.pipelines.policy.graph import Graph, Node, run
 from commrl.pipelines.policy.living import ROWS, is_living, living, living_only
@@ -76,7 +77,8 @@ class Fusion:
 
     def unroll(self, policy: Policy, wanted: list[Key], packing: Packing) -> "FusedUnroll | None":
         self.review(policy, packing.episodes, FIRST_ROW)
-        whole = packing.sizes[0] * self.facts.agents >= WHOLE_FROM
+        on_cpu = on_host(packing[keys.VALID].device)
+        whole = on_cpu and packing.sizes[0] * self.facts.agents >= WHOLE_FROM
         if (name := (whole, *wanted)) not in self.plans:
             unsteady, plan = self.steadiness.unsteady, Unroll(policy.graph, wanted, replay=True)
             self.plans[name] = None
@@ -213,8 +215,8 @@ class FusedActing:
 class FusedUnroll:
     """`Unroll` with a compiled loop. If `whole`, all that leads to or from the state is in it.
 
-    With many rows, that keeps them in the CPU's cache between layers. With few, the extra calls
-    would cost more than it saves.
+    With many rows, that keeps them in the CPU's cache between layers. With few, or on a GPU, the
+    extra calls would cost more than it saves.
     """
 
     def __init__(self, graph: Graph, wanted: Sequence[Key], facts: Facts, whole: bool) -> None:
