@@ -74,9 +74,7 @@ def collected(method, task, *settings):
     config, env, policy = build(method, task, *settings)
     if config.learner in ("mappo", "ippo"):  # as its loss would ask
         policy.keep(keys.LOG_PROB, keys.VALUE, policy.graph.critics_memory)
-    played = play(env, policy, explore=True)
-    policy.adapt(played)
-    policy.adapt(played)  # the first pass also changed the scores that the gate sees
+    policy.adapt(play(env, policy, explore=True))
     return config, env, policy, play(env, policy, explore=True)
 
 

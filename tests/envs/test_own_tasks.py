@@ -18,6 +18,7 @@ from commrl.envs.outside import serial
 from commrl.envs.outside.copies import Workers
 from commrl.envs.outside.observations import Flattener
 from commrl.pipelines.learning import EpisodeQLoss, ReinforceLoss, ScaledQMixer, critic_for
+from commrl.pipelines.learning.playing import play
 from commrl.pipelines.run import RunFolder
 from commrl.recipes import api
 
@@ -186,7 +187,10 @@ def test_a_rival_is_heard_only_on_a_shared_channel_and_never_trained(method, lea
 def test_each_teams_gate_keeps_the_rate_and_its_synchrony_sums_to_zero():
     settings = {"env.horizon": 5, "env.num_good": 2, "train.envs": 64}
     task = "pettingzoo/mpe2.simple_tag_v4"
-    _, env, _, episodes = collected("immac", task, settings, {"gate.rate": 0.2})
+    _, env, policy, episodes = collected("immac", task, settings, {"gate.rate": 0.2})
+    for _ in range(3):  # who speaks changes what is news, so the threshold settles in a few rounds
+        policy.adapt(episodes)
+        episodes = play(env, policy, explore=True)
     assert env.teams == [0, 0, 0, 1, 1]
     for team in episodes[keys.SEND_RATE].split(3, -2):
         assert team.mean() == pytest.approx(0.2, abs=0.07)

@@ -125,6 +125,8 @@ def test_a_defence_trusts_a_healthy_team_and_names_a_broken_sender(settings, lin
     assert main(["eval", "run", "--task", task, "--json", *flags.split()]) == 0
     printed = capsys.readouterr()
     assert json.loads(printed.out)["trust/1"] < 0.1 and "agent 1 (trust 0.0" in printed.err
+    if link:  # with roles it accuses others too; see the next test
+        assert "distrusts agent 1 (" in printed.err
 
 
 @pytest.mark.xfail(strict=True, reason="a broken sender moves everyone's consensus")
