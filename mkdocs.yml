@@ -58,6 +58,7 @@ nav:
       - Your own robots: tutorials/own-robots.md
   - Using commrl:
       - Runs: runs.md
+      - recipe.md
       - methods.md
       - immac.md
       - gin.md

@@ -14,12 +14,6 @@ from commrl.recipes import api
 EXAMPLES = Path(__file__).parents[1] / "examples"
 RADIO = {"channel": {"bytes": 2, "loss": 0.2, "burst": 4, "delay": 1, "range": 1}}
 GATHER = {"env.horizon": 60, "eval": {"episodes": 2000, "points": 1}}
-TUNED = {
-    "frames": 3_000_000,
-    "model.agent_id": False,
-    "train": {"envs": 128, "gamma": 0.99, "compile": False},
-    "pg.gaussian_entropy": 0.01,
-}
 LOSSES = (0, 0.2, 0.5)
 
 
@@ -30,7 +24,7 @@ def train(out: str, method: Any, task: str, *settings: Any) -> Any:
 def gather(out: str, seed: dict[str, int]) -> None:
     script = train(out, EXAMPLES / "gather_script.py", "gather:Gather", GATHER, RADIO, seed)
     alone = api.evaluate(script, {"channel": {"loss": 1, "burst": None}})["return"]
-    team = train(out, "commnet", "gather:Gather", GATHER, RADIO, TUNED, seed)
+    team = train(out, "commnet", "gather:Gather", GATHER, RADIO, seed)
     share = (team["return"] - alone) / (script["return"] - alone)
     print(
         f"{seed}: script {script['return']:.3f}, unheard {alone:.3f}; commnet {team['return']:.3f} "

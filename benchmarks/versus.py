@@ -35,7 +35,7 @@ WINDOWS = "train.envs=32 q.batch=32 train.window=64"  # the peer's own shape
 MAPPO = "learner=mappo optim.kind=adam optim.lr=0.002 ppo.epochs=4 ppo.minibatches=4"
 WIDE = "model.width=160 model.embedding=160 model.head=160"
 VMAS = "env.n_agents=3 env.shared_rew=false train.envs=120 optim.kind=adam model.head=64"
-VMAS += " model.memory=gru model.embedding=0"
+VMAS += " model.memory=gru model.width=64 model.embedding=0 model.standardise=false"
 NARROW = ("float32",)  # bfloat16 is the slower at a width of 64
 
 ROWS = {
@@ -50,7 +50,10 @@ ROWS = {
         for name, envs in [("5m_vs_6m", 640), ("3s5z", 320)]
     },
     "mappo navigation": Row(
-        f"silent vmas/navigation {VMAS} learner=mappo ppo.epochs=4", "benchmarl", "mappo", NARROW
+        f"silent vmas/navigation {VMAS} learner=mappo ppo.epochs=4 model.agent_id=false",
+        "benchmarl",
+        "mappo",
+        NARROW,
     ),
     "qmix navigation": Row(
         f"silent vmas/navigation {VMAS} learner=qmix", "benchmarl", "qmix", NARROW

@@ -83,6 +83,10 @@ class LeaveOneOut(Part):
     def evidence(self, message: Tensor, consensus: Tensor) -> Tensor:
         raise NotImplementedError
 
+    def aligned(self, mean: Tensor) -> Tensor:
+        """Mean evidence [*B, R, N, features], without what a moved consensus does to all of it."""
+        return mean
+
     def strangeness(self, mean: Tensor, own: Tensor) -> Tensor:
         """From mean evidence [*B, R, N, features] and the receiver's own, to [*B, R, N]."""
         raise NotImplementedError
@@ -137,6 +141,14 @@ class KernelScore(LeaveOneOut):
         phase = both @ self.frequencies
         return torch.cat([phase.cos(), phase.sin()], -1)
 
+    def aligned(self, mean: Tensor) -> Tensor:
+        # One wild sender moves everyone's consensus, which turns all their features by the same
+        # angles. Measuring angles from the receiver's own leaves honest agents' gaps as they were.
+        (cos, sin), (own_cos, own_sin) = mean.chunk(2, -1), _own(mean).chunk(2, -1)
+        size = (own_cos.square() + own_sin.square() + 1e-12).sqrt()
+        turned = [cos * own_cos + sin * own_sin, sin * own_cos - cos * own_sin]
+        return torch.cat([x / size for x in turned], -1)
+
     def strangeness(self, mean: Tensor, own: Tensor) -> Tensor:
         return ((mean - own).square().sum(-1) / FREQUENCIES + 1e-12).sqrt()
 
@@ -179,7 +191,8 @@ class Judge(Verdict):
 
     def __init__(self, agents: int, scorer: LeaveOneOut, tolerance: float) -> None:
         super().__init__(RECORD)
-        self._strangeness, self.tolerance = scorer.strangeness, tolerance
+        self._aligned, self._strangeness = scorer.aligned, scorer.strangeness
+        self.tolerance = tolerance
         self.register_buffer("gap", torch.zeros(agents, agents, scorer.features))
         self.register_buffer("spread", torch.zeros(agents, agents))
 
@@ -188,6 +201,7 @@ class Judge(Verdict):
 
     def suspicion(self, mean: Tensor) -> Tensor:
         """Strangeness in tolerances, from mean evidence [*B, R, N, features]."""
+        mean = self._aligned(mean)
         strangeness = self._strangeness(mean - self.gap, _own(mean))
         return strangeness / self.spread.clamp(min=self.tolerance)
 
@@ -195,7 +209,7 @@ class Judge(Verdict):
         self.gap.zero_(), self.spread.zero_()
         if self._discounted(records).max() > 1:
             mean, filled = recalled(records, len(self.gap))
-            weight = _shared_window(filled).unsqueeze(-1)
+            mean, weight = self._aligned(mean), _shared_window(filled).unsqueeze(-1)
             self.gap.copy_(((mean - _own(mean)) * weight).sum(0) / weight.sum(0).clamp(min=1e-12))
             self.spread.copy_(MARGIN * self.tolerance * self._discounted(records).amax(0))
 

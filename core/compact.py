@@ -4,8 +4,6 @@ A compact observation is a tensordict with the entries `index` and `value`, each
 `K` is the most values that can be non-zero. It stands for a vector `[*B, N, O]`.
 """
 
-from typing import TypeAlias
-
 from tensordict import TensorDictBase
 from torch import Tensor
 
@@ -14,7 +12,7 @@ INDEX = "index"
 VALUE = "value"
 """The entry that holds the value at each of those positions."""
 
-Observation: TypeAlias = Tensor | TensorDictBase
+type Observation = Tensor | TensorDictBase
 """An observation in either form: a tensor `[*B, N, O]`, or a compact tensordict."""
 
 

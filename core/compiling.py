@@ -121,7 +121,7 @@ def _load(path: Path, device: torch.device, build: Callable[[], None]) -> Functi
         try:
             with zipfile.ZipFile(path) as package:
                 return None if package.testzip() else internals.open_package(path, device)
-        except (FileNotFoundError, zipfile.BadZipFile, zlib.error, EOFError, RuntimeError):
+        except FileNotFoundError, zipfile.BadZipFile, zlib.error, EOFError, RuntimeError:
             return None
 
     try:

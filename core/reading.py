@@ -4,13 +4,11 @@ import functools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, ParamSpec, Self, TypeVar
+from typing import Any, Self
 
 from commrl.core.errors import InputError
 
-P = ParamSpec("P")
-T = TypeVar("T")
-_current: ContextVar["Reads | None"] = ContextVar("reads", default=None)
+_current: ContextVar[Reads | None] = ContextVar("reads", default=None)
 
 
 class UnreadError(InputError):
@@ -81,7 +79,7 @@ def unrecorded() -> Iterator[None]:
         _current.reset(token)
 
 
-def builds_part(build: Callable[P, T]) -> Callable[P, T]:
+def builds_part[**P, T](build: Callable[P, T]) -> Callable[P, T]:
     """Decorate a function that builds a part from settings.
 
     What it reads counts only if the part stays in the policy, since a recipe may swap it out.

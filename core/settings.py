@@ -6,8 +6,8 @@ import json
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from keyword import iskeyword
-from types import NoneType, UnionType
-from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+from types import NoneType
+from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from commrl.core import reading
 from commrl.core.errors import InputError, unknown_name
@@ -86,9 +86,6 @@ class OpenSettings(Settings):
     """
 
 
-S = TypeVar("S", bound=Settings)
-
-
 @reading.unrecorded()
 def as_record(settings: Settings) -> dict[str, Any]:
     """Convert settings to nested dictionaries, to be stored or shown."""
@@ -124,7 +121,7 @@ def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 @reading.unrecorded()
-def override(settings: S, changes: Mapping[str, Any], prefix: str = "") -> S:
+def override[S: Settings](settings: S, changes: Mapping[str, Any], prefix: str = "") -> S:
     """Return a copy of `settings` with some values changed.
 
     Args:
@@ -210,7 +207,7 @@ def _hint(settings: Any, field: dataclasses.Field) -> Any:
 
 
 def _kinds(hint: Any) -> tuple[Any, ...]:
-    return get_args(hint) if get_origin(hint) in (UnionType, Union) else (hint,)
+    return get_args(hint) if get_origin(hint) is Union else (hint,)
 
 
 def _choices(hint: Any) -> tuple[str, ...]:

@@ -23,7 +23,7 @@ class Origin(NamedTuple):
     recipe: Any
     task: Any
 
-    def __deepcopy__(self, memo: Any) -> "Origin":
+    def __deepcopy__(self, memo: Any) -> Origin:
         return self
 
 

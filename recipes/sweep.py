@@ -172,7 +172,7 @@ def _is_done(job: Job, folder: Path) -> bool:
         if not read_json(run.summary).get("finished"):
             return False
         measured = _measured(run)
-    except (InputError, KeyError):  # its worker will report it
+    except InputError, KeyError:  # its worker will report it
         return False
     return all(stress_name(*stress) in measured for stress in job.stress)
 

@@ -159,7 +159,7 @@ class Combat(Task):
         else:
             parts = [value.tensor_split(pieces) for value in (before, order, cooldown_noise, goals)]
             parts.append(stats.tensor_split(pieces) if self.shape.drawn else (stats,) * pieces)
-            state = torch.cat(list(map(self._run_ticks, *parts)))
+            state = torch.cat(list(map(self._run_ticks, *parts, strict=True)))
         outcome = self._outcome(before, state, action, stats, self._terrain.open)
         changes, reward = self._world(outcome, count)
         if self._epo is not None:

@@ -20,7 +20,7 @@ class ActionSpace:
     nesting: Any = None  # a Dict or Tuple space as dictionaries and lists of its leaves' shapes
 
     @classmethod
-    def between(cls, low: np.ndarray, high: np.ndarray) -> "ActionSpace":
+    def between(cls, low: np.ndarray, high: np.ndarray) -> ActionSpace:
         """A continuous space. Its bounds are rounded inwards to float32, the type of actions."""
         exact = np.array([np.ravel(low), np.ravel(high)], float)
         with np.errstate(over="ignore"):

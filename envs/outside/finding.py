@@ -70,7 +70,7 @@ def parameters(function: Any) -> Mapping[str, inspect.Parameter]:
             # A metaclass, such as that of TorchRL's environments, would hide these.
             function = functools.partial(init, None)
         return inspect.signature(function).parameters
-    except (TypeError, ValueError):  # as for one written in C
+    except TypeError, ValueError:  # as for one written in C
         return inspect.signature(lambda *arguments, **options: None).parameters
 
 

@@ -62,7 +62,9 @@ class KeyedGame(Game):
         seen = self._by_agent(result[0], "observations")
         if first:
             self._describe(spaces, seen)
-        elif list(spaces) != self._names or not all(map(_same, spaces.values(), self._adapters)):
+        elif list(spaces) != self._names or not all(
+            map(_same, spaces.values(), self._adapters, strict=True)
+        ):
             raise TaskError("its agents or their action spaces differ from the last episode's")
         self.over = set()
         self.living = list(self.present(seen))
@@ -96,7 +98,7 @@ class KeyedGame(Game):
         for slot, name in enumerate(self._names):
             try:
                 outputs["reward"][slot] = np.asarray(rewards.get(name, 0), float).item()
-            except (TypeError, ValueError):
+            except TypeError, ValueError:
                 raise TaskError(
                     f"the reward of {name} is {rewards[name]!r}, not a number"
                 ) from None
@@ -150,7 +152,7 @@ class KeyedGame(Game):
         """0 unless the environment has a state that says more than the observations do."""
         try:
             state = flat_values(self.state())
-        except (NotImplementedError, AttributeError, TypeError, AssertionError):
+        except NotImplementedError, AttributeError, TypeError, AssertionError:
             return 0
         with suppress(TypeError, ValueError):
             if np.array_equal(state, flat_values(list(seen.values()))):

@@ -181,7 +181,7 @@ class ScenarioTask(OutsideTask):
             seen = self._env.get_from_scenario(True, False, False, False)[0]
             try:
                 return seen, self._env.get_from_scenario(False, False, True, False)[0]
-            except (AttributeError, KeyError):
+            except AttributeError, KeyError:
                 return seen, [{}] * len(seen)
 
     def _outputs(self, observations: list[Any], infos: list[Any], count: int) -> dict[str, Any]:

@@ -64,7 +64,7 @@ class SerialTask(OutsideTask):
         self.source = replace(self.source, state_size=found.state_size, draws_globally=drew)
         return found, trial
 
-    def for_evaluation(self) -> "SerialTask":
+    def for_evaluation(self) -> SerialTask:
         """Use new copies if state carried between episodes could change the result."""
         return self if self.repeatable or self._sample.slow else self.clone()
 

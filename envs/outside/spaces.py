@@ -180,7 +180,7 @@ def _read(agent: str, value: Any, path: Path, space: Any, check_bounds: bool) ->
     try:
         for key in path:
             value = value[key]
-    except (KeyError, IndexError, TypeError):
+    except KeyError, IndexError, TypeError:
         raise TaskError(f"{where()} is missing") from None
     value = np.asarray(value)
     if (

@@ -266,7 +266,7 @@ class TorchRLTask(OutsideTask):
             found = require_limits(game.description)
             return found, try_out(call, lambda: found, self.options.horizon)
 
-    def for_evaluation(self) -> "TorchRLTask":
+    def for_evaluation(self) -> TorchRLTask:
         return self if self.repeatable else self.clone()
 
     def clone(self) -> Self:

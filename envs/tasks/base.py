@@ -56,7 +56,7 @@ class Scene:
     """The units of a battle."""
 
     @classmethod
-    def of_picture(cls, picture: Any) -> "Scene":
+    def of_picture(cls, picture: Any) -> Scene:
         """A scene that is only an RGB array, `[H, W, 3]`."""
         return cls(torch.empty(0, 0), torch.empty(0, 2), picture=picture.copy())
 
@@ -241,14 +241,14 @@ class Task(ABC):
         """Return what depends on the machine and may change results, such as being compiled."""
         return {}
 
-    def idle_instance(self) -> "Task":
+    def idle_instance(self) -> Task:
         """Return the task itself, or a copy that it owns if it is reserved for training."""
         return self
 
     def reserve_for_training(self) -> None:  # noqa: B027
         """Declare that episodes continue between collections, so evaluation must not reset them."""
 
-    def for_evaluation(self) -> "Task":
+    def for_evaluation(self) -> Task:
         """Return the task for one evaluation. If that is a new copy, the caller closes it."""
         return self
 

@@ -194,7 +194,7 @@ class Agent:
                 return value.index_select(1, places)
             return value.expand(self.agents, *value.shape[1:])
 
-        results = as_tuple(node.function(*map(spread, node.reads, given)))
+        results = as_tuple(node.function(*map(spread, node.reads, given, strict=True)))
         own = (x if len(x) == 1 else x.index_select(0, index) for x in results)
         pairs = zip(node.writes, own, strict=True)
         return [x.index_select(1, senders) if _is_heard(slot) else x for slot, x in pairs]

@@ -121,7 +121,7 @@ class EpisodeBuffer(ReplayBuffer):
             self._layout, self._start_layout = _Layout(steps), starts and _Layout(starts)
         rows = self._layout.rows(steps).split(lengths)
         firsts = self._start_layout.rows(starts) if self._start_layout else [None] * len(rows)
-        return super().extend(list(map(_Stored, rows, firsts)))
+        return super().extend(list(map(_Stored, rows, firsts, strict=True)))
 
     def _starts(self, stored: list[_Stored]) -> Steps:
         layout = self._start_layout

@@ -50,7 +50,7 @@ class Position(NamedTuple):
     earned: Tensor  # [B, N, 1]
 
     @classmethod
-    def first(cls, env: TaskEnv, state: State) -> "Position":
+    def first(cls, env: TaskEnv, state: State) -> Position:
         running = torch.ones(env.batch_size[0], 1, dtype=torch.bool, device=env.device)
         earned = torch.zeros(len(running), env.n_agents, 1, device=env.device)
         return cls(state, running, torch.zeros_like(running, dtype=torch.long), earned)

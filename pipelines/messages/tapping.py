@@ -65,7 +65,7 @@ class Tapped:
 
     def _wrapped(self, node: Node) -> Callable[..., Any]:
         def function(*inputs: Any) -> Any:
-            inputs = tuple(map(self._as_heard, node.reads, inputs))
+            inputs = tuple(map(self._as_heard, node.reads, inputs, strict=True))
             results = self._own[node](*inputs)
             if self.from_partner is None or node not in self._partners:
                 return results

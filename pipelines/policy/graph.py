@@ -47,7 +47,7 @@ class Node:
     reads: tuple[Key, ...]
     writes: tuple[Key, ...]
     replayed: bool
-    in_learning: "Node | None" = None  # the same call, but fed the draws stored in acting
+    in_learning: Node | None = None  # the same call, but fed the draws stored in acting
 
     @functools.cached_property
     def pools_steps(self) -> bool:

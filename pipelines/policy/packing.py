@@ -78,7 +78,9 @@ class Packing:
         starts, alive = slots.cumsum(0) - slots, alive.flatten()
         counts = torch.zeros_like(slots).index_add_(0, times, alive.long())
         if self.rounded:
-            wanted = torch.tensor(list(map(rounded_up, counts.tolist(), slots.tolist())))
+            wanted = torch.tensor(
+                list(map(rounded_up, counts.tolist(), slots.tolist(), strict=True))
+            )
             dead = slots - counts
             limit = dead.cumsum(0) - dead + wanted - counts
             alive, counts = alive | ((~alive).cumsum(0) <= limit[times]), wanted

@@ -80,7 +80,7 @@ def _of_study(study: StudyFolder) -> Results:
     for run in manifest["runs"]:
         try:
             arena, label, seed, folder = (str(run[k]) for k in ("arena", "label", "seed", "folder"))
-        except (KeyError, TypeError):
+        except KeyError, TypeError:
             raise InputError(f"{study.manifest} is damaged or is not commrl's") from None
         if not (study.path / folder).resolve().is_relative_to(study.path.resolve()):
             raise InputError(f"{study.manifest} names a run outside its folder: {folder!r}")

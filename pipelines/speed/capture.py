@@ -59,7 +59,7 @@ class Captured:
 
         def rewind() -> None:
             watch.undo()
-            list(map(Generator.set_state, generators, first))
+            list(map(Generator.set_state, generators, first, strict=True))
 
         # Watching changes the rounding of some operations, so the reference takes one more call.
         rewind()
@@ -76,15 +76,17 @@ class Captured:
                 replay = record(call, device, self._generators)
                 rewind()
                 replayed = tree_map(torch.clone, replay())
-                if all(map(_agree, [*tree_leaves(replayed), *changed], expected)):
+                if all(map(_agree, [*tree_leaves(replayed), *changed], expected, strict=True)):
                     self._graphs[shapes] = static_inputs, replay
                     return replayed
                 fault = "gave another result as a graph"
             except RuntimeError as error:
                 fault = f"could not be recorded ({str(error).strip().splitlines()[0]})"
+            after = expected[len(expected) - len(changed) :]
             with torch.inference_mode():
-                list(map(Tensor.copy_, changed, expected[len(expected) - len(changed) :]))
-            list(map(Generator.set_state, generators, last))
+                for tensor, value in zip(changed, after, strict=True):
+                    tensor.copy_(value)
+            list(map(Generator.set_state, generators, last, strict=True))
         say_once(f"{self._name} runs without a CUDA graph, which is slower: it {fault}")
         self.active = False
         return results

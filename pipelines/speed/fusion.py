@@ -61,21 +61,21 @@ class Fusion:
         self.name = f"compiled in {str(facts.dtype).removeprefix('torch.')}"
         self.plans: dict[Any, Any] = {}  # None where a step cannot be compiled
 
-    def __deepcopy__(self, memo: Any) -> "Fusion":
+    def __deepcopy__(self, memo: Any) -> Fusion:
         return Fusion(self.facts)  # a copy of the policy has other modules and weights
 
     def review(self, policy: Policy, step: Any, index: Any = slice(None)) -> None:
         if self.steadiness.review(policy, step, index):
             self.plans = {}
 
-    def acting(self, policy: Policy, now: Any) -> "FusedActing | None":
+    def acting(self, policy: Policy, now: Any) -> FusedActing | None:
         if (name := ("act", *policy.held)) not in self.plans:
             self.review(policy, now)
             plan = FusedActing(policy.graph, policy.held, self.facts, self.steadiness.unsteady)
             self.plans[name] = plan if plan.possible else None
         return self.plans[name]
 
-    def unroll(self, policy: Policy, wanted: list[Key], packing: Packing) -> "FusedUnroll | None":
+    def unroll(self, policy: Policy, wanted: list[Key], packing: Packing) -> FusedUnroll | None:
         self.review(policy, packing.episodes, FIRST_ROW)
         on_cpu = on_host(packing[keys.VALID].device)
         whole = on_cpu and packing.sizes[0] * self.facts.agents >= WHOLE_FROM

@@ -243,7 +243,8 @@ def _print_tables(tables: Iterable[list[list[str]]]) -> None:
         # Not fitted to the terminal, which would cut numbers short.
         cells = [[_printable(cell) for cell in row] for row in table]
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        print(*("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells), "", sep="\n")
+        lines = ("  ".join(map(str.ljust, row, widths, strict=True)).rstrip() for row in cells)
+        print(*lines, "", sep="\n")
 
 
 def _printable(text: str) -> str:

@@ -124,18 +124,9 @@ def test_a_defence_trusts_a_healthy_team_and_names_a_broken_sender(settings, lin
     flags = "--defence.reliability true --defence.rate 0.02 --defence.warmup 12 --env.broken b"
     assert main(["eval", "run", "--task", task, "--json", *flags.split()]) == 0
     printed = capsys.readouterr()
-    assert json.loads(printed.out)["trust/1"] < 0.1 and "agent 1 (trust 0.0" in printed.err
-    if link:  # with roles it accuses others too; see the next test
-        assert "distrusts agent 1 (" in printed.err
-
-
-@pytest.mark.xfail(strict=True, reason="a broken sender moves everyone's consensus")
-def test_a_defence_spares_the_healthy_in_a_team_with_roles():
-    task = "odd_tasks:Roles"
-    train_small("commnet", task, {"frames": 1, "eval.greedy": True}, out="run")
-    defended = {"defence": {"reliability": True, "rate": 0.02, "warmup": 12}, "env.broken": "b"}
-    scores = api.evaluate("run", defended, task=task)
-    assert min(scores[f"trust/{sender}"] for sender in (0, 2, 3)) > 0.5
+    trust = [json.loads(printed.out)[f"trust/{sender}"] for sender in range(4)]
+    assert trust.pop(1) < 0.1 and "distrusts agent 1 (" in printed.err
+    assert min(trust) > 0.6  # of a healthy agent's three judges, only the broken one doubts it
 
 
 def swept(tmp_path, monkeypatch, seeds="[1, 2]", frames="64"):
