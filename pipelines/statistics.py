@@ -63,7 +63,7 @@ def probability_of_improvement(ours: Sequence[ArrayLike], theirs: Sequence[Array
     """
     generator, each = np.random.default_rng(0), []
     for one, other in zip(ours, theirs, strict=True):
-        wins = (1 + np.sign(np.subtract.outer(one, other))) / 2
+        wins = (1 + np.sign(np.asarray(one)[:, None] - np.asarray(other))) / 2
         rows, columns = (_weights(count, generator) for count in wins.shape)
         each.append(((rows @ wins) * columns).sum(1))
     return _percentiles(np.mean(each, 0), min(map(np.size, [*ours, *theirs])))

@@ -20,6 +20,7 @@ from commrl.envs.outside.trying import Trial, try_out
 from commrl.envs.tasks.base import Scene, World
 
 SLOW_STEP = 1e-3  # seconds; messages to a worker cost about a tenth of this
+STARTING = 5.0  # seconds that workers take to start, so they wait until steps have cost as much
 EVALUATED_COPIES = 64
 
 
@@ -108,8 +109,8 @@ class SerialTask(OutsideTask):
             return 0
         if self._sample.slow:  # it waits on a game in another process, so cores are no limit
             return max(count, usable_cores())
-        slow = self._seconds > SLOW_STEP * self._steps and min(count, usable_cores()) > 1
-        return usable_cores() if slow else 0
+        slow = self._seconds > max(SLOW_STEP * self._steps, STARTING)
+        return usable_cores() if slow and min(count, usable_cores()) > 1 else 0
 
     def _outputs(self, method: str, calls: Calls, count: int) -> dict[str, Any]:
         answers: dict[int, Any] = self._copies.call(method, calls)

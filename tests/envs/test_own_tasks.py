@@ -210,7 +210,10 @@ def test_a_slow_task_moves_to_workers_and_gives_the_same_run(monkeypatch, capfd)
     monkeypatch.setattr(serial, "usable_cores", lambda: 2)
     settings = small("immac", "own_tasks:Broken"), {"frames": 60, "env.pause": 0.002}
     _, env, _ = build("silent", "own_tasks:Broken", *settings)
-    env.rollout(3), capfd.readouterr(), env.rollout(3)
+    env.rollout(3), env.rollout(3)
+    assert not isinstance(env.task._copies, Workers)  # starting them would cost more than that did
+    monkeypatch.setattr(serial, "STARTING", 0)
+    capfd.readouterr(), env.rollout(3)
     assert isinstance(env.task._copies, Workers) and len(psutil.Process().children()) >= 2
     assert "chatter" not in capfd.readouterr().out  # standard output is for results
     env.close()

@@ -32,7 +32,9 @@ def test_an_attack_trains_a_harmful_liar_and_leaves_the_team_alone(team, tmp_pat
     assert score["learned"] < score["muted"] - 0.3 and score["inflating"] < score["muted"]
     worst = report["worst"]["undefended"]
     assert report["damage"]["undefended"] == score["muted"] - score[worst]
-    assert report["liars"]["inflating"]["defended"]["honest_return"] > score["inflating"] + 0.05
+    # How much inflating harms a team differs sevenfold between seeds. The clip undoes most of it.
+    regained = report["liars"]["inflating"]["defended"]["honest_return"] - score["inflating"]
+    assert regained > (score["muted"] - score["inflating"]) / 2
 
     assert RunFolder(team).checkpoint.read_bytes() == before
     frozen, trained = (

@@ -134,7 +134,10 @@ def test_a_collections_size_follows_the_task(task, settings, count):
 
 def spent(curve, noise=0.0, seed=0):
     """The budget, and the schedules' course, of a run whose return is `curve(millions)`."""
-    budget, frames = Budget(resolve("silent", "mine:make")), 0
+    budget, frames = (
+        Budget(resolve("silent", "mine:make", {"frames": 500_000, "max_frames": 20_000_000})),
+        0,
+    )
     random, course = np.random.default_rng(seed), []
     while frames < budget.frames:
         course.append(budget.progress(frames))
