@@ -1,5 +1,6 @@
 """Entry points: the `commrl` command, and a recipe run as a script."""
 
+import atexit
 import gc
 import io
 import sys
@@ -28,6 +29,7 @@ def main(argv: list[str] | None = None) -> int:
 
         gc.freeze()
         gc.enable()
+        atexit.register(gc.unfreeze)  # or Triton, which torch loads, reports its objects as leaks
         commands.run(args, started)
     except (CommrlError, OSError) as error:
         print(f"commrl: {error}", file=sys.stderr)

@@ -117,7 +117,7 @@ def test_train_eval_resume(tmp_path, capsys):
 def test_a_recipe_as_a_script_is_the_command(root, tmp_path, recipe, same_as):
     tiny = TINY if same_as.startswith("immac") else flags(small("gin", "beacon") | {"frames": 200})
     script = [sys.executable, root / "recipes" / f"{recipe}.py", "--out", "script", *tiny]
-    subprocess.run(script, check=True, capture_output=True)
+    assert b"leaked" not in subprocess.run(script, check=True, capture_output=True).stderr
     assert main(["train", *same_as.split(), "--out", "command", *tiny]) == 0
     assert_same_run(tmp_path / "script", tmp_path / "command")
     assert main(["eval", "script"]) == 0
