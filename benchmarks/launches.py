@@ -12,12 +12,11 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from our_turns import ENDLESS
+from our_turns import endless
 from tensordict import TensorDictBase
 
 from commrl.core import devices
 from commrl.core.internals import TorchDispatchMode
-from commrl.pipelines.config import resolve
 from commrl.pipelines.run import Run, RunFolder
 from commrl.pipelines.speed import capture
 from commrl.recipes.catalog import find_recipe
@@ -61,7 +60,7 @@ if __name__ == "__main__":
     devices.HOSTS.clear()
     capture.record = record
     method, task, *words = sys.argv[1:]
-    config = resolve(method, task, ENDLESS, dict(word.split("=") for word in words))
+    config = endless(method, task, words)
     recipe = find_recipe(config)
     with (
         tempfile.TemporaryDirectory() as out,

@@ -10,7 +10,8 @@ from tensordict import TensorDictBase
 from turns import Turns
 
 from commrl.core import keys
-from commrl.pipelines.config import resolve
+from commrl.core.settings import Flag
+from commrl.pipelines.config import Config, resolve
 from commrl.pipelines.run import Run, RunFolder
 from commrl.recipes.catalog import find_recipe
 
@@ -21,6 +22,12 @@ ENDLESS = {
     "eval": {"points": 1, "curve_episodes": 1},
     "log.checkpoint_seconds": 1e9,
 }
+
+
+def endless(method: str, task: str, words: list[str]) -> Config:
+    """`words` are NAME=VALUE, and are read as a command's flags are."""
+    pairs = (word.split("=") for word in words)
+    return resolve(method, task, ENDLESS, {name: Flag(value) for name, value in pairs})
 
 
 class TakingTurns(Run):
@@ -34,7 +41,7 @@ class TakingTurns(Run):
 if __name__ == "__main__":
     logging.getLogger("torchrl").setLevel(logging.WARNING)
     method, task, *words = sys.argv[1:]
-    config = resolve(method, task, ENDLESS, dict(word.split("=") for word in words))
+    config = endless(method, task, words)
     recipe = find_recipe(config, method if method.endswith(".py") else None)
     with (
         tempfile.TemporaryDirectory() as out,
