@@ -202,3 +202,15 @@ def test_a_growing_run_resumes_exactly_and_says_why_it_stopped(tmp_path):
 def test_it_finds_sensors_optimum(tmp_path):
     settings = {"frames": 100_000, "seed": 7, "eval.points": 1} | GENERAL
     assert api.train("commnet", "sensor", settings, out=tmp_path, quiet=True)["return"] > 14
+
+
+@pytest.mark.parametrize(
+    ("settings", "keeps"), [({}, True), ({"receiver.keep": 0}, False), ({"env.agents": 17}, False)]
+)
+def test_a_small_team_still_hears_what_a_silent_sender_last_said(settings, keeps):
+    gate = {"gate": {"kind": "random", "rate": 0.1}}
+    _, _, policy, episodes = collected("immac", "beacon", GENERAL, settings, gate)
+    inbox = policy.unroll(episodes, [keys.INBOX])[keys.INBOX][:, :-1].flatten(2)
+    speaks = episodes[keys.SEND_RATE][:, :-1].flatten(2).any(-1)
+    spoke_before = ~speaks & (speaks.cumsum(1) > 0)
+    assert spoke_before.any() and (inbox[spoke_before].any(-1) == keeps).all()

@@ -7,12 +7,16 @@ from contextlib import nullcontext
 
 import pytest
 import torch
-from support import ALL_PAIRS, FIELD, PAIRS, assert_same_run, quick_options, train_small
+from support import ALL_PAIRS, FIELD, PAIRS, assert_same_run, build, quick_options, train_small
 from torch.optim import rmsprop
 
+from commrl import envs
 from commrl.components import Part
 from commrl.core import devices, errors, keys
 from commrl.core.internals import TorchDispatchMode, tree_leaves, tree_map
+from commrl.pipelines.learning import EpisodeBuffer, EpisodeCollector, Updater
+from commrl.pipelines.learning.episodes import padded
+from commrl.pipelines.run import RunFolder
 from commrl.pipelines.speed import capture
 from commrl.pipelines.speed.capture import Captured
 from commrl.pipelines.speed.watching import memory_of
@@ -196,3 +200,45 @@ def warming(config, env):
     from commrl.recipes import commnet
 
     return replace(commnet.parts(config, env), speaker=Warming())
+
+
+@pytest.mark.parametrize("task", ["beacon", "blocker", "traffic-junction/easy", "combat/3m"])
+def test_starts_drawn_ahead_replace_only_the_idle_environments(task):
+    env, twin = (envs.make(task, 4, 1, **quick_options(task)) for _ in range(2))
+    env.rollout(2)
+    starts, mask = list(env.draw_starts(3)), torch.tensor([True, False, True, False])
+    assert len(starts) == 3 and not starts[2]["step"].any()
+    twin.load_state_dict(env.state_dict())
+    action = env.rand_action()[keys.ACTION]
+    assert env.move(action, mask, starts[2]).equal(twin.move(action) * mask.view(-1, 1, 1))
+    for name, value in env.world.items():
+        assert value[mask].equal(twin.world[name][mask]), name
+        assert value[~mask].equal(starts[2][name][~mask]), name
+
+
+@pytest.mark.parametrize("window", [None, 3])
+def test_a_gpus_replay_samples_what_a_cpus_does(monkeypatch, window):
+    _, env, policy = build("commnet", "beacon", {"learner": "qmix"})
+    env.window = window
+    buffer = EpisodeBuffer(env, 16, 5)
+    for max_steps in (2, 4):
+        buffer.extend(EpisodeCollector(env, policy, max_steps).rollout())
+    samples = []
+    for hosts in ({"cpu"}, set()):
+        monkeypatch.setattr(devices, "HOSTS", hosts)
+        torch.manual_seed(1)
+        samples.append(buffer.sample())
+    assert samples[1].shape == (5, env.rows_kept())
+    assert (padded(samples[0], env.rows_kept()) == samples[1]).all()
+
+
+def test_a_graph_that_diverges_stops_the_run_and_keeps_its_checkpoint(tmp_path, tapes, monkeypatch):
+    def set_progress(updater, progress):
+        if progress > 0.5:
+            updater._learned[0].data.fill_(torch.nan)
+
+    monkeypatch.setattr(Updater, "set_progress", set_progress)
+    with pytest.raises(errors.DivergedError, match="loss_td is nan"):
+        train_small("commnet", "beacon", {"learner": "qmix", "frames": 800}, out=tmp_path)
+    assert any(tape.replays > 2 for tape in tapes)
+    assert all(x.isfinite().all() for x in RunFolder(tmp_path).read_checkpoint()["policy"].values())

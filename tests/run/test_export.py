@@ -44,6 +44,7 @@ CASES += [
     ("commnet", "vmas/simple_tag", {"env.horizon": 4, "model.agent_id": False}),
     ("commnet", "own_tasks:Locks", {"model.agent_id": False, "env.horizon": 2}),
     ("commnet", "own_tasks:Spot", {"model.agent_id": False, "env.horizon": 2}),
+    ("immac", "beacon", {"preset": "general", "model.agent_id": False}),
 ]
 
 
