@@ -17,7 +17,7 @@ from commrl.recipes import api
 
 UNSEEN = Path(__file__).with_name("unseen")
 METHODS = ("commnet", "tarmac", "immac")
-SECONDS = {"balance": 60, "flocking": 60, "discovery": 270, "transport": 1170}
+SECONDS = {"balance": 120, "flocking": 120, "discovery": 300, "transport": 1200}
 BUILT_IN = (
     *("beacon", "blocker", "sensor", "hallway", "predator-prey/easy", "traffic-junction/easy"),
     *("spread", "switch", "combat/3m", "predator-prey/medium", "traffic-junction/medium"),
