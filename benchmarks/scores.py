@@ -72,13 +72,14 @@ GROUPS = {
         f"{method} {task}"
         for task in (
             "pettingzoo/mpe2.simple_speaker_listener_v4 --frames 150000",
-            "vmas/simple_spread --env.obs_agents false --env.horizon 25 --train.envs 128 "
-            "--frames 800000 --ppo.epochs 1 --message.source observation",
+            "vmas/simple_spread --env.obs_agents false --env.horizon 25 --frames 800000",
         )
         for method in ("commnet", "silent")
     ],
     # BenchMARL's settings of the task.
-    "navigation": ["silent vmas/navigation --env.n_agents 3 --env.shared_rew false"],
+    "navigation": [
+        "silent vmas/navigation --env.n_agents 3 --env.shared_rew false --frames 300000"
+    ],
     "immac": [
         f"immac beacon --novelty.kind rnd {change}"
         for change in (
