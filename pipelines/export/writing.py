@@ -113,9 +113,10 @@ def _write_stages(agent: Agent, folder: Path) -> list[dict[str, Any]]:
             torch.export.save(program, folder / f"{name}.pt2")
             inputs, outputs = list(stage.inputs), list(stage.outputs)
             model = torch.onnx.export(
-                program, input_names=inputs, output_names=outputs, verbose=False
+                program, input_names=inputs, output_names=outputs, verbose=False, optimize=False
             )
         assert model is not None
+        _simplify(model.model)
         for operation in model.model.graph:
             operation.metadata_props.clear()
         model.save(folder / f"{name}.onnx")
@@ -124,6 +125,20 @@ def _write_stages(agent: Agent, folder: Path) -> list[dict[str, Any]]:
         shapes = {"inputs": _shapes(stage.inputs), "outputs": _shapes(stage.outputs)}
         described.append({"name": name} | shapes)
     return described
+
+
+def _simplify(model: Any) -> None:
+    """The exporter's own optimiser takes any constant up to 1e-8 for 0, and so drops epsilons."""
+    optimizer = require("onnxscript.optimizer", extra="export")
+    passes = require("onnx_ir.passes.common", extra="export")
+    optimizer.inline(model)
+    optimizer.fold_constants(model, onnx_shape_inference=True)
+    optimizer.remove_unused_nodes(model)
+    passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+    passes.DeduplicateInitializersPass()(model)
+    passes.CommonSubexpressionEliminationPass()(model)
+    passes.OutputFixPass()(model)
+    passes.NameFixPass()(model)
 
 
 def _shapes(tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
