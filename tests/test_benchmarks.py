@@ -30,6 +30,7 @@ def test_every_scored_and_timed_run_has_valid_settings():
         assert resolve(method, task, settings).task == task
 
 
+@pytest.mark.thorough
 def test_a_run_is_timed_and_takes_turns(root):
     assert float(speed.measure("commnet", "beacon")) > 0
     ours = [sys.executable, root / "benchmarks" / "our_turns.py", "silent", "beacon"]

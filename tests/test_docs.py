@@ -176,6 +176,7 @@ def test_the_page_on_parts_swaps_in_a_gate_that_learns(root, tmp_path, capsys):
     assert capsys.readouterr().err.splitlines()[-1] in page.read_text(encoding="utf-8")
 
 
+@pytest.mark.thorough
 def test_the_page_on_runs(root, tmp_path, capsys):
     follow(root / "docs" / "runs.md", tmp_path)
     (scores,) = map(json.loads, re.findall(r"^{.*", capsys.readouterr().out, re.M))
@@ -201,6 +202,7 @@ def test_a_pages_commands_run(root, tmp_path, monkeypatch, page, made):
     assert (tmp_path / made).is_file()
 
 
+@pytest.mark.thorough
 def test_the_example_task_is_solved_by_default_settings(root, tmp_path, monkeypatch, capsys):
     monkeypatch.syspath_prepend(root / "examples")
     page = (root / "docs" / "own-tasks.md").read_text(encoding="utf-8")

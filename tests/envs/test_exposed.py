@@ -43,6 +43,7 @@ def test_continuous_vmas_actions_take_the_nearest_level():
 
 
 @pytest.mark.parametrize("name", envs.TASKS)
+@pytest.mark.thorough
 def test_a_pettingzoo_environment_passes_its_api_test_and_follows_the_rules(name):
     from pettingzoo.test import parallel_api_test
 

@@ -63,6 +63,7 @@ def test_a_budget_added_to_a_method_with_no_importance_finds_the_cue(tmp_path):
     assert steps["agents", "sent"][cued].float().mean() > 0.8  # by lot, it would be 0.25
 
 
+@pytest.mark.thorough
 def test_messages_learn_with_no_reward_by_guessing_observations(tmp_path):
     settings = {"train.task_weight": 0, "train.guess_observations": 1, "frames": 60_000}
     errors = {}

@@ -30,6 +30,7 @@ def test_a_collection_holds_whole_episodes_and_stops_with_the_longest():
         assert episode[keys.SUCCESS][length] and not episode[keys.SUCCESS][length - 1]
 
 
+@pytest.mark.thorough
 def test_replay_returns_the_newest_episodes_unchanged_and_survives_a_reload():
     _, env, _policy, episodes = collected("immac", *SHORT, {"learner": "qmix"})
     episodes["number"] = torch.arange(6)[:, None].expand(episodes.shape)

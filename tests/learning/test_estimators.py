@@ -150,6 +150,7 @@ def test_the_presets_have_their_papers_returns_and_updates(family, size):
     assert (commnet.pg.returns, ic3net.pg.returns) == ("team", "own")
 
 
+@pytest.mark.thorough
 def test_curious_gin_speaks_only_when_it_must(tmp_path):
     rates = {}
     for eta in ({}, {"gin.eta": 0}):

@@ -28,6 +28,7 @@ def test_beacon_is_solved_by_messages_and_only_by_them(tmp_path, method, learner
     assert 0.3 < score <= 0.42 if method == "silent" else score >= 0.9
 
 
+@pytest.mark.thorough
 def test_novelty_finds_the_cue_where_a_random_gate_does_not(tmp_path):
     novelty, chance = (
         train(tmp_path / kind, "immac", "beacon", {"gate.kind": kind, "gate.rate": 0.1})

@@ -179,6 +179,7 @@ def test_a_given_budget_is_exact():
         resolve("silent", "mine:make", {"max_frames": 9})
 
 
+@pytest.mark.thorough
 def test_a_growing_run_resumes_exactly_and_says_why_it_stopped(tmp_path):
     settings = {"frames": 200, "max_frames": 900} | GENERAL
     whole = train_small("commnet", "beacon", settings, out=tmp_path / "whole")

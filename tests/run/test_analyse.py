@@ -92,6 +92,7 @@ def beacon(tmp_path_factory):
     return out
 
 
+@pytest.mark.thorough
 def test_the_command_finds_beacons_door_after_the_cue_and_changes_nothing(beacon, capsys):
     before = {path: path.read_bytes() for path in beacon.rglob("*") if path.is_file()}
     assert main(["analyse", str(beacon), "--json", "--with", str(beacon)]) == 0
@@ -131,6 +132,7 @@ def test_the_command_finds_beacons_door_after_the_cue_and_changes_nothing(beacon
         ("commnet", "vmas/navigation", {"env.horizon": 5}),
     ],
 )
+@pytest.mark.thorough
 def test_any_team_plays_as_it_is_evaluated_and_with_its_twin(method, task, settings):
     from commrl.pipelines.run import evaluate
 

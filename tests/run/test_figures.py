@@ -56,6 +56,7 @@ def test_a_gate_meets_its_target_as_it_is_evaluated(task, settings):
 
 
 @pytest.mark.parametrize("kind", ["importance", "random", "learned"])
+@pytest.mark.thorough
 def test_every_gate_keeps_its_bits_when_the_coding_or_the_team_changes(kind):
     train_small(
         "immac", "beacon", BRIEF, {"gate": {"kind": kind, "bits": 100}, "frames": 200}, out="run"
@@ -114,6 +115,7 @@ def test_an_unpaired_difference_is_welchs():
     [({}, {}), ({"model.agent_id": False, "env.gap": 0}, {"channel.noise": 0.3})],
     ids=["roles and ids", "noise"],
 )
+@pytest.mark.thorough
 def test_a_defence_trusts_a_healthy_team_and_names_a_broken_sender(settings, link, capsys):
     pytest.importorskip("vmas")
     task = "odd_tasks:Roles"
@@ -153,6 +155,7 @@ def test_a_new_seed_gets_its_siblings_settings(tmp_path, monkeypatch):
     assert [len(row.seeds) for row in report("out").rows] == [3]
 
 
+@pytest.mark.thorough
 def test_an_extended_run_is_measured_again_and_never_pooled(tmp_path, monkeypatch):
     *_, last = swept(tmp_path, monkeypatch, "[1, 2, 3]")
     api.resume(last.path, frames=128, quiet=True)
@@ -186,6 +189,7 @@ def test_how_a_value_is_spelt_does_not_change_its_runs(tmp_path, spellings):
 
 
 @pytest.mark.parametrize("name", ["report.html", "report-scores.csv"])
+@pytest.mark.thorough
 def test_a_report_replaces_only_its_own_files(tmp_path, name):
     train_small("silent", "beacon", {"frames": 1}, out="all/run")
     mine, notes = tmp_path / "all" / name, tmp_path / "all" / "report-notes.png"

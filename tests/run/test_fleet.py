@@ -48,6 +48,7 @@ def test_a_sensor_fails_for_the_named_robot_from_the_named_step():
     assert not error[:, :2].any() and not error[:, :, [0, 2, 3]].any()
 
 
+@pytest.mark.thorough
 def test_a_robot_that_drops_out_sends_nothing_and_no_longer_follows_its_policy(team):
     episodes = seen_with("dropout", "beacon")
     assert episodes[keys.BITS][0, :, 1, 0].bool().tolist() == [True] * 2 + [False] * 4

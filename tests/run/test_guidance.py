@@ -103,6 +103,7 @@ def deaf(config, env):
         ("commnet", {"channel.loss": 1, "frames": 30_000}, "messages are not used"),
     ],
 )
+@pytest.mark.thorough
 def test_a_run_ends_with_what_applies(tmp_path, method, settings, said):
     summary = api.train(method, "beacon", BRIEF, settings, out=tmp_path, quiet=True)
     assert said in " ".join(summary["findings"])

@@ -28,6 +28,7 @@ SHORT = {"frames": 100}
 
 
 @pytest.mark.parametrize("method", FIELD)
+@pytest.mark.thorough
 def test_a_method_copied_out_of_the_package_trains_the_same(tmp_path, root, method):
     source = root / "recipes" / f"{method}.py"
     assert len(source.read_text(encoding="utf-8").splitlines()) <= 150

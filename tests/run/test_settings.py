@@ -16,6 +16,7 @@ def test_every_name_has_a_recipe():
 
 @pytest.mark.parametrize("preset", names.PRESETS)
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.thorough
 def test_every_task_has_defaults_that_survive_storage(method, preset):
     for task in envs.TASKS:
         config = resolve(method, task, {"preset": preset})

@@ -64,6 +64,7 @@ def test_a_size_replaces_lists_and_adds_settings(tmp_path):
         read_study(path, "larg")
 
 
+@pytest.mark.thorough
 def test_reproduce_sweeps_and_reports_the_honest_agents(tmp_path, monkeypatch, capsys):
     text = STUDIES["gin-adversary"].read_text().replace("[601, 602, 603]", "[1]")
     short = "settings = { frames = 1, eval.episodes = 8, defence.warmup = 0 }"

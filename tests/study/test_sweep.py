@@ -156,6 +156,7 @@ def test_a_sweep_takes_no_folder_that_is_anothers(tmp_path):
         sweep(study, out=tmp_path)
 
 
+@pytest.mark.thorough
 def test_a_failed_run_stops_no_other_and_a_killed_one_resumes(tmp_path, capsys):
     study = troubled_study(tmp_path)
     check_troubled_study(tmp_path, sweep(study, out=tmp_path / "out", workers=2, quiet=True))
