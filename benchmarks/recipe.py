@@ -1,13 +1,15 @@
 """The general recipe with no flags: beside scripted teams, VMAS's heuristics, and tuned rules.
 
-python benchmarks/recipe.py unseen|developed-on|vmas|built-in SEED [SEED ...] [--only NAME ...]
+python benchmarks/recipe.py GROUP SEED [SEED ...] [--only NAME ...] [--methods METHOD ...]
 """
 
 import argparse
 import logging
 import sys
 import tempfile
+from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +24,10 @@ BUILT_IN = (
     *("beacon", "blocker", "sensor", "hallway", "predator-prey/easy", "traffic-junction/easy"),
     *("spread", "switch", "combat/3m", "predator-prey/medium", "traffic-junction/medium"),
 )
+REFITTED = (
+    *("gantry:Gantry", "rally:Rally", "airstrip:Airstrip"),
+    *("vmas/balance", "vmas/discovery", "foraging/2s-10x10-3p-3f"),
+)
 
 
 def train(out: str, method: Any, task: str, settings: dict[str, Any]) -> api.Summary:
@@ -35,12 +41,12 @@ def cost(summary: dict[str, Any]) -> str:
     )
 
 
-def unseen(out: str, name: str, seed: int) -> str:
+def unseen(out: str, name: str, seed: int, methods: Sequence[str] = METHODS) -> str:
     """Each method's share of what a scripted team gains from talking, on the same episodes."""
     task, lines = f"{name}:{name.title()}", []
     script = train(out, UNSEEN / f"{name}_script.py", task, {"seed": seed, "eval.points": 1})
     alone = api.evaluate(script, {"channel.loss": 1})["return"]
-    for method in METHODS:
+    for method in methods:
         team = train(out, method, task, {"seed": seed})
         share = (team["return"] - alone) / (script["return"] - alone)
         lines.append(f"\n  {method} {team['return']:.4g}, {share:.0%} of the gain; {cost(team)}")
@@ -65,9 +71,17 @@ def built_in(out: str, task: str, seed: int) -> str:
     return f"{shown}; {cost(team)}"
 
 
+def refit(out: str, task: str, seed: int) -> str:
+    """A short run with the baseline's correction, and one without it."""
+    short = {"seed": seed, "frames": 300_000, "eval.points": 1}
+    on, off = (train(out, "commnet", task, short | {"pg.refit_baseline": x}) for x in (True, False))
+    return f"{on['return']:.4g} with it, {off['return']:.4g} without; {cost(on)}; {cost(off)}"
+
+
 GROUPS = {
-    "unseen": (unseen, ("relay", "rally", "airstrip")),
-    "developed-on": (unseen, ("microgrid", "shark", "leaks")),
+    "unseen": (unseen, ("gantry", "rally", "airstrip")),
+    "developed-on": (unseen, ("relay", "microgrid", "shark", "leaks")),
+    "refit": (refit, REFITTED),
     "vmas": (vmas, tuple(SECONDS)),
     "built-in": (built_in, BUILT_IN),
 }
@@ -78,10 +92,13 @@ def main(words: list[str]) -> None:
     parser.add_argument("group", choices=GROUPS)
     parser.add_argument("seeds", type=int, nargs="+")
     parser.add_argument("--only", nargs="+", help="these tasks alone")
+    parser.add_argument("--methods", nargs="+", default=METHODS, help="beside a script")
     args = parser.parse_args(words)
     logging.getLogger("torchrl").setLevel(logging.WARNING)
     sys.path.append(str(UNSEEN))
     measure, names = GROUPS[args.group]
+    if measure is unseen:
+        measure = partial(unseen, methods=args.methods)
     with tempfile.TemporaryDirectory() as out:
         for name in args.only or names:
             for seed in args.seeds:

@@ -209,6 +209,7 @@ class PolicyGradient(Settings):
     critic: Literal["local", "central"] = setting(
         "local", "central also reads the global state; it makes ippo mappo"
     )
+    refit_baseline: bool = setting(False, "correct the baseline by a fit to the last rewards")
     normalise: bool = setting(True, "standardise advantages over living agents' steps")
 
 

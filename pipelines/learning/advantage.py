@@ -6,6 +6,7 @@ from torch import Tensor
 
 from commrl.core import keys
 from commrl.pipelines.config.sections import PolicyGradient, Train
+from commrl.pipelines.learning.baseline import refitted
 from commrl.pipelines.learning.returns import (
     continuation,
     lambda_returns,
@@ -34,13 +35,19 @@ def advantages(
         reward = (team_means(reward, slots).unsqueeze(-2) * slots).sum(-3)
     else:
         reward, has_value, stopped = own_steps(episodes, train.task_weight, train.bootstrap)
-    # Nothing trains the baseline of an empty slot, so a team's return passes straight through it.
-    trace = torch.where(next_alive, train.td_lambda, 1.0) * (goes_on & ~stopped)
-    next_value = value[:, 1:] * (next_alive | stopped)
-    target = lambda_returns(train.reward_scale * reward, next_value, train.gamma * has_value, trace)
+    reward, acting = train.reward_scale * reward, acting_mask(episodes)[:, :-1]
+
+    def returns(value: Tensor, td_lambda: float) -> Tensor:
+        # Nothing trains an empty slot's baseline, so a team's return passes straight through it.
+        trace = torch.where(next_alive, td_lambda, 1.0) * (goes_on & ~stopped)
+        next_value = value[:, 1:] * (next_alive | stopped)
+        return lambda_returns(reward, next_value, train.gamma * has_value, trace)
+
+    for own in slots if pg.refit_baseline else ():
+        value = refitted(value, reward, returns(value, 1.0), acting & own)
+    target = returns(value, train.td_lambda)
     advantage = target - value[:, :-1]
     if pg.normalise:
-        acting = acting_mask(episodes)[:, :-1]
         least = LEAST_DEVIATION * train.reward_scale if train.normalise_rewards else 0.0
         for own in slots:
             advantage = standardised(advantage, acting & own, least).where(own, advantage)

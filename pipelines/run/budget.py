@@ -7,9 +7,11 @@ import numpy as np
 from commrl.core.reading import unrecorded
 from commrl.pipelines.config import Config
 
-WORTHWHILE = 0.03  # share of the gain so far that another `frames` frames must promise
+WORTHWHILE = 0.05  # share of the gain so far that another `frames` frames must promise
 PATIENCE = 0.125  # share of `max_frames` after which a run that has learned nothing gives up
-LATE, FEWEST_POINTS = 1 / 3, 6  # the share of the run so far that a trend is fitted to
+# The share of the run so far that a trend is fitted to. It is tested after every collection, and a
+# shorter line would sooner or later dip by chance.
+LATE, FEWEST_POINTS = 1 / 2, 6
 # A run that starts from a trained team has little exploration, a lower rate and no curriculum.
 FINE_TUNING_PROGRESS = 0.75
 WARM_UP = 0.2  # share of such a run's schedule over which the rate rises from 0
