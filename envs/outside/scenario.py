@@ -18,12 +18,13 @@ from commrl.envs.outside.base import MAX_ACTIONS, OutsideTask, restrict
 from commrl.envs.outside.description import Actions, ActionSpace, Description
 from commrl.envs.outside.figures import MASK, mask_origin
 from commrl.envs.outside.finding import as_task_error, named_by, takes_any
+from commrl.envs.outside.game import declared_limit
 from commrl.envs.outside.observations import Flattener
 from commrl.envs.outside.reported import read_batched
 from commrl.envs.outside.trying import Trial
 from commrl.envs.tasks.base import Scene, World
 
-LIMIT = 100  # steps; scenarios have no limit of their own
+LIMIT = 100  # steps, for a scenario that declares no limit
 _VMAS_OPTIONS = ("continuous_actions", "multidiscrete_actions", "max_steps")
 # These change only the form in which VMAS hands over the same steps, and commrl has its own.
 _IGNORED_OPTIONS = ("dict_spaces", "terminated_truncated", "clamp_actions", "grad_enabled")
@@ -72,8 +73,12 @@ class ScenarioTask(OutsideTask):
         self._offered = torch.from_numpy(found.actions.offered).to(self.device)
         with as_task_error(self.source.name, "being made"):
             self._outputs(seen, infos, 1)
-        self.horizon_origin = "as given" if given.get("max_steps") else "since VMAS sets no limit"
-        return found, Trial(given.get("max_steps") or LIMIT)
+        own_limit = None if self.source.format_1 else declared_limit(env.scenario)
+        if given.get("max_steps"):
+            self.horizon_origin = "as given"
+        elif not own_limit:
+            self.horizon_origin = "since VMAS sets no limit"
+        return found, Trial(given.get("max_steps") or own_limit or LIMIT)
 
     def reset_simulator(self, count: int, generator: Generator) -> dict[str, Any]:
         (seed,) = self.seeds(1, generator)

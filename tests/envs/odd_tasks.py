@@ -276,6 +276,10 @@ class Arms(BaseScenario):
         return {"is_success": torch.ones(self.world.batch_dim), "heat": agent.state.pos[:, 0] + 2}
 
 
+class TimedArms(Arms):
+    max_steps = 130
+
+
 class Stored(WithState):
     """Format 1 set red apart by its name, kept `horizon` from the factory, and read no state."""
 

@@ -114,6 +114,14 @@ def test_a_scenarios_own_options_reach_make_world():
     assert (summary["return"], summary["success"], summary["info/heat"]) == (2 * 5, 1, 2)
 
 
+@pytest.mark.parametrize(
+    ("name", "options", "steps"),
+    [("Arms", {}, 100), ("TimedArms", {}, 130), ("TimedArms", {"max_steps": 7}, 7)],
+)
+def test_a_scenario_may_declare_its_limit(name, options, steps):
+    assert envs.make(f"odd_tasks:{name}", 1, **options).horizon == steps
+
+
 def test_vmass_own_options_and_many_action_dimensions():
     forms = dict.fromkeys(["dict_spaces", "terminated_truncated", "clamp_actions"], True)
     env = envs.make("vmas/navigation", 2, multidiscrete_actions=True, **forms)
