@@ -49,6 +49,5 @@ class Display:
 
     def evaluated(self, row: Mapping[str, Any]) -> None:
         success = "" if row["success"] is None else f"success {row['success']:.2f}  "
-        self.say(
-            f"{self._status}  return {row['return']:.3f}  {success}send rate {row['send_rate']:.2f}"
-        )
+        scores = f"return {row['return']:.3f}  {success}send rate {row['send_rate']:.2f}"
+        self.say(f"{self._status}  {scores}" if self._status else scores)

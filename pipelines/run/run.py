@@ -216,7 +216,7 @@ class Run:
     def _title(self) -> str:
         config = self.config
         method = Path(self._recipe).name if self._recipe else config.method
-        return f"{method} on {config.task} with {config.learner}"
+        return f"{method} on {config.task}" + ("" if self.scripted else f" with {config.learner}")
 
     def _objects(self, collector: Any, stateful: Mapping[str, Any]) -> dict[str, Any]:
         """All that a checkpoint holds."""
@@ -280,7 +280,8 @@ class Run:
             earned = returns(episodes)
             history.budget.observe(history.frames, earned.mean().item() if len(earned) else None)
         history.training.add_episodes(episodes)
-        self._display.advance(history.frames, history.budget.frames)
+        if not self.scripted:
+            self._display.advance(history.frames, history.budget.frames)
 
     def _can_check_reads(self, frames_before: int) -> bool:
         """True once, at the first update or evaluation: by then each setting must be read."""
@@ -326,10 +327,10 @@ class Run:
         if self.env.window:
             say(f"Collecting in windows of {self.env.window:,} steps")
         more = f" or, while it improves, {config.max_frames:,}" if self._may_grow else ""
-        say(
-            f"{self._title}, seed {config.seed}: frames {history.frames:,} to "
-            f"{history.budget.frames:,}{more}, in {folder.path}"
-        )
+        work = f"frames {history.frames:,} to {history.budget.frames:,}{more}"
+        if self.scripted:
+            work = "scoring a team that has nothing to learn"
+        say(f"{self._title}, seed {config.seed}: {work}, in {folder.path}")
 
     def _evaluate(self, records: Any) -> None:
         row = self._scoring.add_row(records)

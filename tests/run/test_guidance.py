@@ -91,6 +91,12 @@ def test_a_scenarios_heuristic_scores_as_it_does_in_vmas(tmp_path):
     )
 
 
+def test_a_script_reports_its_score_and_no_training(tmp_path, capsys):
+    api.train(first_door, "beacon", {"eval.episodes": 8}, out=tmp_path)
+    said = capsys.readouterr().err
+    assert "nothing to learn" in said and "\nreturn " in said and " frames" not in said
+
+
 def deaf(config, env):
     return replace(commnet.parts(config, env), gate=RandomGate(0))
 
