@@ -9,9 +9,7 @@ from commrl.pipelines.config import Config
 
 WORTHWHILE = 0.05  # share of the gain so far that another `frames` frames must promise
 PATIENCE = 0.125  # share of `max_frames` after which a run that has learned nothing gives up
-# The share of the run so far that a trend is fitted to. It is tested after every collection, and a
-# shorter line would sooner or later dip by chance.
-LATE, FEWEST_POINTS = 1 / 2, 6
+LATE, FEWEST_POINTS = 1 / 2, 6  # the share of the run so far that a trend is fitted to
 # A run that starts from a trained team has little exploration, a lower rate and no curriculum.
 FINE_TUNING_PROGRESS = 0.75
 WARM_UP = 0.2  # share of such a run's schedule over which the rate rises from 0
@@ -76,7 +74,8 @@ class Budget:
         noise = (late[:, 1] - level - rise * before).std(ddof=2)
         error, gain = noise / (before.std() * len(late) ** 0.5), level - self._curve[0][1]
         if gain > 3 * noise + 1e-9 * abs(level):
-            may_pay = rise + 2 * error > WORTHWHILE * gain
+            # A noisy line, tested at every collection, dips sooner or later. That proves nothing.
+            may_pay = max(rise, 0) + 1.5 * error > WORTHWHILE * gain
             return None if may_pay else "the return has levelled off"
         if frames < PATIENCE * most or rise > 2 * error + 1e-9 * abs(level):
             return None

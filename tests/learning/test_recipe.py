@@ -164,6 +164,12 @@ def test_the_budget_follows_the_curve_whatever_its_units(seed):
     assert frames(lambda x: min(max(x - 2, 0), 1))[0] > 4_500_000
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_noise_does_not_end_a_slow_rise_early(seed):
+    budget, _ = spent(lambda x: 1 - (1 + 25 * x) ** -0.55, 0.06, seed)
+    assert 1_800_000 < budget.frames < 4_500_000
+
+
 def test_the_schedules_wait_at_their_middle_and_then_finish():
     budget, course = spent(lambda x: min(x / 2, 1))
     progress, rate = course.T
