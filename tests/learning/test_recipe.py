@@ -187,9 +187,9 @@ def test_a_given_budget_is_exact():
 
 @pytest.mark.thorough
 def test_a_growing_run_resumes_exactly_and_says_why_it_stopped(tmp_path):
-    settings = {"frames": 200, "max_frames": 900} | GENERAL
+    settings = {"frames": 200, "max_frames": 660} | GENERAL
     whole = train_small("commnet", "beacon", settings, out=tmp_path / "whole")
-    assert 600 < whole["frames"] < 1100 and whole["stopped_because"] == "max_frames is 900"
+    assert 450 < whole["frames"] < 800 and whole["stopped_because"] == "max_frames is 660"
     with pytest.raises(Interrupted):
         train_small("commnet", "beacon", settings, out=tmp_path / "broken", seconds=0)
     for _ in range(3):
