@@ -69,7 +69,7 @@ GROUPS = {
         for method in ("tarmac", "silent")
     ],
     "hidden": [
-        f"{method} {task}"
+        f"{method} {task} --pg.refit_baseline false"
         for task in (
             "pettingzoo/mpe2.simple_speaker_listener_v4 --frames 150000",
             "vmas/simple_spread --env.obs_agents false --env.horizon 25 --frames 800000",
@@ -79,6 +79,7 @@ GROUPS = {
     # BenchMARL's settings of the task.
     "navigation": [
         "silent vmas/navigation --env.n_agents 3 --env.shared_rew false --frames 300000"
+        " --pg.refit_baseline false"
     ],
     "immac": [
         f"immac beacon --novelty.kind rnd {change}"
