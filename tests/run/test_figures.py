@@ -65,6 +65,7 @@ def test_every_gate_keeps_its_bits_when_the_coding_or_the_team_changes(kind):
         assert api.evaluate("run", changes)["bits_per_step"] == pytest.approx(100, rel=0.1)
 
 
+@pytest.mark.thorough
 def test_an_export_has_the_threshold_that_was_evaluated(tmp_path):
     pytest.importorskip("onnxscript")
     from commrl.pipelines.export.runtime import Agent

@@ -86,6 +86,7 @@ def test_a_simulator_that_dies_of_the_same_signal_loses_only_its_collection(tmp_
     assert_same_run(tmp_path / "whole", tmp_path / "broken")
 
 
+@pytest.mark.thorough
 def test_a_stopped_attack_is_finished_by_the_same_command_and_by_no_other(monkeypatch):
     for seed in (0, 1):
         train_small("commnet", "beacon", {"frames": 1, "seed": seed}, out=f"team{seed}")

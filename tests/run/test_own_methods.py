@@ -58,6 +58,7 @@ def test_a_files_settings_are_typed_listed_and_only_late_ones_change(tmp_path, r
     assert main([*scoring, "--own.width", "3"]) == 2 and "fixed by" in capsys.readouterr().err
 
 
+@pytest.mark.thorough
 def test_a_pruning_curve_of_a_file_is_one_study(tmp_path, root):
     shutil.copy(root / "recipes" / "ndq.py", tmp_path / "mine.py")
     settings = "".join(f"{name} = {value}\n" for name, value in (SMALL | SHORT).items())
@@ -97,6 +98,7 @@ def test_a_function_trains_on_a_local_class_and_its_policy_stands_for_the_run(tm
     assert api.resume(run, frames=400, quiet=True)["frames"] >= 400
 
 
+@pytest.mark.thorough
 def test_what_is_done_to_a_policy_reaches_every_service(tmp_path):
     pytest.importorskip("onnxscript")
     policy = train_small("commnet", "beacon", SHORT, out=tmp_path / "run").policy

@@ -90,6 +90,7 @@ def test_a_methods_own_settings_win_and_clear_what_they_contradict(tmp_path):
     ]
 
 
+@pytest.mark.thorough
 def test_the_default_stress_leaves_liars_out_of_a_task_with_teams(tmp_path):
     text = 'methods = ["commnet"]\ntasks = ["beacon"]\nseeds = [1]\n' + SETTINGS
     text += 'env.horizon = 1\nlearner = "vdn"'

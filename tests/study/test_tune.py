@@ -76,6 +76,7 @@ def test_a_search_finds_the_better_setting_prunes_resumes_and_reruns_the_winner(
     assert main(["report", str(out / "study")]) == 0
 
 
+@pytest.mark.thorough
 def test_a_recipe_files_typed_settings_are_searched(tmp_path):
     file = study(tmp_path, "space.own.idle = [0.9]")
     entries = '{ method = "dial.py", name = "=dial" }, "random-play"'
