@@ -164,13 +164,13 @@ class Train(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class Optim(Settings):
-    kind: Literal["adam", "muon", "rmsprop"] = setting("adam", "the optimiser")
+    kind: Literal["adam", "muon", "soap", "rmsprop"] = setting("adam", "the optimiser")
     lr: float = setting(2e-3, "learning rate", 0)
     final_lr_share: float = setting(
         0.1, "lr falls to this share in the schedule's second half", 0, 1
     )
     clip: float = setting(10.0, "largest gradient norm", 1e-6)
-    weight_decay: float = setting(0.0, "decay of the matrices that Muon trains", 0, 10)
+    weight_decay: float = setting(0.0, "decay of the matrices that Muon or SOAP trains", 0, 10)
     smoothing: float = setting(0.99, "RMSprop's α", 0, 0.999999)
     eps: float = setting(1e-8, "added to the optimiser's denominator", 1e-16, 1)
 

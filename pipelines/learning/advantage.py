@@ -43,8 +43,10 @@ def advantages(
         next_value = value[:, 1:] * (next_alive | stopped)
         return lambda_returns(reward, next_value, train.gamma * has_value, trace)
 
-    for own in slots if pg.refit_baseline else ():
-        value = refitted(value, reward, returns(value, 1.0), acting & own)
+    if pg.refit_baseline:
+        earned = returns(value, 1.0)
+        for own in slots:
+            value = refitted(value, reward, earned, acting & own)
     target = returns(value, train.td_lambda)
     advantage = target - value[:, :-1]
     if pg.normalise:

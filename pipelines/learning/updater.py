@@ -16,6 +16,7 @@ from commrl.core.errors import DivergedError, say_once
 from commrl.pipelines.config.sections import Optim
 from commrl.pipelines.learning.episodes import from_state, to_state
 from commrl.pipelines.learning.muon import Muon, is_matrix
+from commrl.pipelines.learning.soap import Soap
 from commrl.pipelines.policy.graph import is_ours
 from commrl.pipelines.policy.policy import FIRST_ROW
 from commrl.pipelines.policy.teams import TeamCopies
@@ -99,7 +100,9 @@ class Updater:
             self._steadiness.review(policy, batch, FIRST_ROW)
             if not self._steadiness.unsteady:
                 fixed = [policy.graph, policy.fusion, attributes(self._loss)]
-                return PendingFigures(self._captured(to_state(batch), fixed))
+                figures = PendingFigures(self._captured(to_state(batch), fixed))
+                self._between_steps()
+                return figures
         return self.step(self._loss(batch))
 
     def step(self, losses: TensorDictBase) -> dict[str, float]:
@@ -110,6 +113,7 @@ class Updater:
         """
         figures = _finite(self._gradients(losses))
         self._descend()
+        self._between_steps()
         return figures
 
     def _on_device(self, batch: dict[Any, Tensor]) -> dict[str, Tensor]:
@@ -136,6 +140,12 @@ class Updater:
         for optimizer in self.optimizers:
             optimizer.step()
             optimizer.zero_grad()
+
+    def _between_steps(self) -> None:
+        """Work that only some steps need, which a CUDA graph therefore cannot hold."""
+        for optimizer in self._scheduled:
+            if isinstance(optimizer, Soap):
+                optimizer.refresh()
 
     def state_dict(self) -> dict[str, Any]:
         return {"optimizers": [optimizer.state_dict() for optimizer in self.optimizers]}
@@ -203,18 +213,19 @@ def _optimizers(
 ) -> list[Optimizer]:
     if settings.kind == "rmsprop":
         return [RMSprop(parameters, settings.lr, settings.smoothing, settings.eps, foreach=True)]
-    matrices = [
-        p for p in parameters if settings.kind == "muon" and is_matrix(p) and p not in vectors
+    candidates = [p for p in parameters if p.ndim in (2, 3) and p not in vectors]
+    matrices = {"adam": [], "muon": [*filter(is_matrix, candidates)], "soap": candidates}[
+        settings.kind
     ]
-    taken = set(matrices)
+    taken, kind = set(matrices), Soap if settings.kind == "soap" else Muon
     adam = Adam(
         [p for p in parameters if p not in taken], settings.lr, eps=settings.eps, fused=True
     )
-    return [adam, Muon(matrices, settings.lr, settings.weight_decay)] if matrices else [adam]
+    return [adam, kind(matrices, settings.lr, settings.weight_decay)] if matrices else [adam]
 
 
 def _biases(loss: nn.Module) -> set[nn.Parameter]:
-    """The vectors to keep from Muon. With one row for each agent, they look like matrices."""
+    """The vectors, which Adam trains. With one row for each agent, they look like matrices."""
     return {p for name, p in loss.named_parameters() if name.endswith(("bias", "log_scale"))}
 
 

@@ -21,6 +21,7 @@ pytest.importorskip("vmas")
         ("leaks", 1000, 1.5, 40),
         ("relay", 128, 15, 25),
         ("gantry", 64, 1, 20),
+        ("tugs", 64, 1, 20),
         ("rally", 64, 15, 40),
         ("airstrip", 500, 100, 25),
     ],

@@ -120,6 +120,7 @@ def test_replayed_collections_and_updates_equal_plain_ones(
         ("combat/zerg_5_vs_5", {"env.epo": 0.5}),
         ("foraging/8x8-2p-2f", {"train.window": 3}),
         ("blocker", {"preset": "paper"}),
+        ("blocker", {"preset": "general"}),
         ("spread", {"channel": {"loss": 0.2, "burst": 2, "delay": 1, "bits": 4, "budget": 2}}),
         ("sensor", {"liars": {"count": 1, "kind": "random"}, "defence.reliability": True}),
     ],
