@@ -1,13 +1,18 @@
-"""Scripted allies for the combat simulator. They read only observations and masks.
+"""Scripted allies for the combat simulator. All but `guided` read only observations and masks.
 
 python benchmarks/combat_scripted.py prints their scores on every map.
 """
+
+from functools import partial
 
 import torch
 
 from commrl import envs
 from commrl.core import keys
 from commrl.envs.combat.battle import PRESETS
+from commrl.envs.combat.terrain import waypoint
+
+WAITS = (0, 12)  # steps
 
 
 def at_random(env, now):
@@ -37,6 +42,18 @@ def focus_fire(env, now):
     return attack.where(in_range.any(-1), move) * ~legal[..., 0]
 
 
+def guided(env, now, wait):
+    """From the true state: after `wait` steps, go the shortest way to the overlord and attack."""
+    legal, (x, y) = now[keys.ACTION_MASK], env.world["units"][:, :2, : env.n_agents].unbind(1)
+    to_x, to_y, _ = waypoint(env.task._terrain.paths, torch.zeros_like(x), x, y, x[:, :1], y[:, :1])
+    gains = torch.stack([to_y - y, y - to_y, to_x - x, x - to_x], -1)
+    move = 2 + gains.where(legal[..., 2:6], -torch.inf).argmax(-1)
+    move = move.where(env.world["step"].view(-1, 1) >= wait, 1)
+    move[:, 0] = 1
+    attack = 6 + legal[..., 6:].float().argmax(-1)
+    return attack.where(legal[..., 6:].any(-1), move) * ~legal[..., 0]
+
+
 def _towards(rows, visible, otherwise):
     nearest = rows[..., 1].where(visible, torch.inf).argmin(-1)
     way = rows[..., 2:4].take_along_dim(nearest[..., None, None], -2)[..., 0, :]
@@ -62,3 +79,7 @@ if __name__ == "__main__":
         scores = [score(envs.make(task, 256), player) for player in (at_random, focus_fire)]
         cells = [f"{total.mean():.1f} ({won.float().mean():.0%})" for total, won, _ in scores]
         print(f"| `{task.removeprefix('combat/')}` |", " | ".join(cells), "|", flush=True)
+    for task in ("combat/1o2r_vs_4r", "combat/1o10b_vs_1r"):
+        for wait in WAITS:
+            _, won, _ = score(envs.make(task, 1024), partial(guided, wait=wait))
+            print(f"{task}, guided after {wait} steps: {won.float().mean():.0%}")

@@ -46,11 +46,14 @@ def cost(folder: Path) -> str:
 
 def unseen(out: str, name: str, seed: int, method: str) -> str:
     """The share of what a scripted team gains from talking, on the same episodes."""
-    task = f"{name}:{name.title()}"
+    task, file = f"{name}:{name.title()}", UNSEEN / f"{name}_script.py"
+    scripted = train(out, file, task, {"seed": seed})
+    script, alone = (
+        api.evaluate(scripted, link, recipe=file, task=task)["return"]
+        for link in ({}, {"channel.loss": 1})
+    )
     team = train(out, method, task, {"seed": seed}, seconds=UNSEEN_SECONDS)
-    scripted = train(out, UNSEEN / f"{name}_script.py", task, {"seed": seed})
-    ours, script = (api.evaluate(folder)["return"] for folder in (team, scripted))
-    alone = api.evaluate(scripted, {"channel.loss": 1})["return"]
+    ours = api.evaluate(team, task=task)["return"]
     gain = f"{(ours - alone) / (script - alone):.0%} of the gain from {alone:.4g} to {script:.4g}"
     return f"{ours:.4g}, {gain}; {cost(team)}"
 
@@ -74,7 +77,7 @@ def ablation(out: str, task: str, seed: int, method: str) -> str:
     short, lines = {"seed": seed, "frames": 300_000, "eval.points": 1}, []
     for name, change in ABLATIONS.items():
         team = train(out, method, task, short | change)
-        lines.append(f"\n  {name} {api.evaluate(team)['return']:.4g}; {cost(team)}")
+        lines.append(f"\n  {name} {api.evaluate(team, task=task)['return']:.4g}; {cost(team)}")
     return "".join(lines)
 
 

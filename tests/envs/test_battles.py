@@ -1,7 +1,10 @@
 """Battles that vary: NDQ's maps, SMACv2's teams and starts, and a user's own."""
 
+from functools import partial
+
 import pytest
 import torch
+from combat_scripted import guided, score
 from test_combat import ATTACK, DUMMIES, EAST, STOP, Fight, make
 from torch.testing import assert_close
 
@@ -49,6 +52,12 @@ def test_the_overlord_starts_with_the_enemy_who_waits_in_a_random_corner(name, a
         now = env.advance(torch.where(torch.arange(allies) == 0, ATTACK, STOP).expand(400, -1))
     assert (places(env) - start)[alone][:, allies:].norm(dim=-1).max() < 1.6
     assert now[keys.ACTION_MASK][alone, 0, ATTACK].all() and not now[keys.REWARD][alone].any()
+
+
+@pytest.mark.parametrize(("name", "least"), [("1o2r_vs_4r", 0.65), ("1o10b_vs_1r", 0.95)])
+def test_fighters_who_know_the_way_mostly_win(name, least):
+    _, won, _ = score(make(name, 64), partial(guided, wait=0))
+    assert won.float().mean() > least
 
 
 def test_a_blast_hits_all_ground_enemies_near_it_once_and_harder_if_they_are_light():

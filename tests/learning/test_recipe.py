@@ -1,5 +1,6 @@
 """The general recipe: what adapts to a task that has no rule of its own."""
 
+import csv
 import json
 import math
 
@@ -221,3 +222,14 @@ def test_a_small_team_still_hears_what_a_silent_sender_last_said(settings, keeps
     speaks = episodes[keys.SEND_RATE][:, :-1].flatten(2).any(-1)
     spoke_before = ~speaks & (speaks.cumsum(1) > 0)
     assert spoke_before.any() and (inbox[spoke_before].any(-1) == keeps).all()
+
+
+@pytest.mark.slow
+def test_a_team_that_has_learned_to_steer_does_not_drift_off(tmp_path, root, monkeypatch):
+    """Under Muon, this return peaks near 21 and then falls by a third."""
+    monkeypatch.syspath_prepend(root / "benchmarks" / "unseen")
+    settings = {"seed": 3001, "frames": 1_000_000, "eval.points": 10}
+    api.train("commnet", "gantry:Gantry", settings, out=tmp_path, quiet=True)
+    with (tmp_path / "metrics.csv").open() as file:
+        earned = np.array([float(row["return"]) for row in csv.DictReader(file)])
+    assert earned[3] > 27 and (earned > 0.95 * np.maximum.accumulate(earned)).all()
