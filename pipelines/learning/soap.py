@@ -1,4 +1,4 @@
-"""SOAP (Vyas et al., 2025): Adam along the eigenvectors of each matrix's gradients.
+"""SOAP (Vyas et al., 2024): Adam along the eigenvectors of each matrix's gradients.
 
 Muon takes a full step in every direction, so in the steepest it swings back and forth. PPO's
 clipping then outweighs the gradient there, and a policy can get worse for hundreds of updates.
