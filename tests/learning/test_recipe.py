@@ -179,6 +179,20 @@ def test_the_schedules_wait_at_their_middle_and_then_finish():
     assert rate[50] == 1 and rate[200] == pytest.approx(0.5)
 
 
+@pytest.mark.parametrize(
+    ("task", "settings", "kind"),
+    [
+        ("mine:make", {}, "soap"),
+        ("mine:make", {"learner": "reinforce"}, "muon"),
+        ("foraging/8x8-2p-2f", {}, "muon"),
+        ("foraging/8x8-2p-2f", GENERAL, "soap"),
+        ("foraging/8x8-2p-2f", {"preset": "paper"}, "rmsprop"),
+    ],
+)
+def test_the_recipes_ppo_trains_with_soap(task, settings, kind):
+    assert resolve("ic3net", task, {"learner": "ippo"} | settings).optim.kind == kind
+
+
 def test_a_given_budget_is_exact():
     assert resolve("silent", "mine:make", {"frames": 10**6}).max_frames is None
     assert resolve("silent", "mine:make", {"frames": 5, "max_frames": 9}).max_frames == 9
