@@ -17,6 +17,8 @@ from commrl.pipelines.config import names
 from commrl.recipes import METHODS
 
 COMMRL = Path(sys.executable).with_name("commrl")
+# Where the reported runs on outside tasks differ from the general recipe.
+AS_REPORTED = "--optim.kind muon --pg.refit_baseline false"
 GROUPS = {
     "headline": [
         "immac blocker",
@@ -69,7 +71,7 @@ GROUPS = {
         for method in ("tarmac", "silent")
     ],
     "hidden": [
-        f"{method} {task} --pg.refit_baseline false"
+        f"{method} {task} {AS_REPORTED}"
         for task in (
             "pettingzoo/mpe2.simple_speaker_listener_v4 --frames 150000",
             "vmas/simple_spread --env.obs_agents false --env.horizon 25 --frames 800000",
@@ -79,7 +81,7 @@ GROUPS = {
     # BenchMARL's settings of the task.
     "navigation": [
         "silent vmas/navigation --env.n_agents 3 --env.shared_rew false --frames 300000"
-        " --pg.refit_baseline false"
+        f" {AS_REPORTED}"
     ],
     "immac": [
         f"immac beacon --novelty.kind rnd {change}"

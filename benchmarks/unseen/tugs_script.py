@@ -11,9 +11,8 @@ from commrl.core import keys
 from commrl.pipelines.policy import Parts
 
 READINGS = ("agents", "readings")
-GAINS = torch.tensor(
-    [[0.02], [-0.6], [-1.0]]
-)  # the push wanted for the way, the speed and the wind
+# The push wanted for the way, the speed and the wind.
+GAINS = torch.tensor([[0.02], [-0.6], [-1.0]])
 
 
 class Report(Part):
