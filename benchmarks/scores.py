@@ -18,7 +18,7 @@ from commrl.recipes import METHODS
 
 COMMRL = Path(sys.executable).with_name("commrl")
 # Where the reported runs on outside tasks differ from the general recipe.
-AS_REPORTED = "--optim.kind muon --pg.refit_baseline false"
+AS_REPORTED = "--optim.kind muon --pg.refit_baseline false --train.curiosity 0"
 GROUPS = {
     "headline": [
         "immac blocker",

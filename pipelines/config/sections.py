@@ -136,6 +136,9 @@ class Train(Settings):
     td_lambda: float = setting(0.9, "λ of the returns: 0 is one-step, 1 Monte Carlo", 0, 1)
     reward_scale: float = setting(1.0, "multiplies rewards in the loss, not in metrics", 0)
     normalise_rewards: bool = setting(False, "first divide them by the returns' running size")
+    curiosity: float = setting(
+        0.0, "size of a bonus for new observations, which lasts while rewards are rare", 0, 1000
+    )
     bootstrap: bool = setting(True, "value continues past a time limit; false: it ends there")
     guess_state: float = setting(
         0.0, "weight of a loss for guessing the global state from memory and inbox", 0, 1000

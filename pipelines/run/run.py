@@ -23,6 +23,7 @@ from commrl.pipelines.files import unless_held_open
 from commrl.pipelines.learning.calibration import Calibration
 from commrl.pipelines.learning.central import adapt_to_states
 from commrl.pipelines.learning.collector import EpisodeCollector
+from commrl.pipelines.learning.curiosity import EarlyCuriosity
 from commrl.pipelines.learning.liar_trainer import LiarTrainer
 from commrl.pipelines.learning.scaling import RewardScaler
 from commrl.pipelines.learning.sizing import window_for
@@ -144,7 +145,7 @@ class Run:
     def collections(self, collector: Any, **stateful: Any) -> Iterator[TensorDictBase]:
         """Yield the collector's batches, `[B, T + 1]`, until the frame budget is spent.
 
-        With `train.normalise_rewards`, their rewards are scaled.
+        With `train.normalise_rewards`, their rewards are scaled. `train.curiosity` may add a bonus.
 
         Args:
             collector: An `EpisodeCollector` on `run.env` and `run.policy`.
@@ -232,6 +233,9 @@ class Run:
         if self.config.init is not None and not self.folder.checkpoint.exists():
             starting.take_critics(objects, RunFolder(self.config.init))
         frozen = self.config.liars.frozen_team
+        # A team that starts trained may earn the same in every episode because it is right.
+        if not (frozen or self.scripted or self.config.init) and self.config.train.curiosity:
+            objects["curiosity"] = EarlyCuriosity(self.env.task, self.config.train.curiosity)
         self._scheduled = _scheduled([objects.get("liars")] if frozen else objects.values())
         self._first_weights = self._weights() if self.reads.unread else None
         return objects | {
@@ -256,7 +260,9 @@ class Run:
             self.env.task.check_rewards(
                 episodes[keys.after(keys.REWARD)], episodes[keys.VALID][..., 0]
             )
-            scaled = objects["scaler"](episodes) if "scaler" in objects else episodes
+            scaled = episodes
+            for name in ("curiosity", "scaler"):
+                scaled = objects[name](scaled) if name in objects else scaled
             adapt_to_states(self._scheduled, episodes)
             if "liars" in objects:
                 self.log(objects["liars"].step(scaled))

@@ -48,7 +48,7 @@ def test_the_data_came_from_the_settings_that_are_shipped():
             config = resolve(job.method, job.task, job.settings)
             assert config.frames == int(row["frames"])
             settings.append(sorted(flatten(asdict(config)).items()))
-    assert hashlib.sha256(repr(settings).encode()).hexdigest()[:12] == "68205aff0f4e"
+    assert hashlib.sha256(repr(settings).encode()).hexdigest()[:12] == "e4d33f920657"
 
 
 def test_a_size_replaces_lists_and_adds_settings(tmp_path):
