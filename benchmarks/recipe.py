@@ -8,6 +8,7 @@ import logging
 import sys
 import tempfile
 from contextlib import suppress
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -23,11 +24,8 @@ BUILT_IN = (
     *("beacon", "blocker", "sensor", "hallway", "predator-prey/easy", "traffic-junction/easy"),
     *("spread", "switch", "combat/3m", "predator-prey/medium", "traffic-junction/medium"),
 )
-ABLATIONS = {
-    "default": {},
-    "Muon": {"optim.kind": "muon"},
-    "no correction": {"pg.refit_baseline": False},
-}
+RARE = ("hallway", "foraging/2s-10x10-3p-3f-coop", "foraging/15x15-2p-1f-coop")
+ABLATIONS = {"Muon": {"optim.kind": "muon"}, "no correction": {"pg.refit_baseline": False}}
 
 
 def train(out: str, method: Any, task: str, settings: dict[str, Any], **options: Any) -> Path:
@@ -72,10 +70,10 @@ def built_in(out: str, task: str, seed: int, method: str) -> str:
     return f"{shown}; {cost(team)}"
 
 
-def ablation(out: str, task: str, seed: int, method: str) -> str:
+def ablation(changes: dict[str, Any], out: str, task: str, seed: int, method: str) -> str:
     """Short runs of the recipe, whole and with one part changed."""
-    short, lines = {"seed": seed, "frames": 300_000, "eval.points": 1}, []
-    for name, change in ABLATIONS.items():
+    short, lines = {"seed": seed, "preset": "general", "frames": 300_000, "eval.points": 1}, []
+    for name, change in ({"default": {}} | changes).items():
         team = train(out, method, task, short | change)
         lines.append(f"\n  {name} {api.evaluate(team, task=task)['return']:.4g}; {cost(team)}")
     return "".join(lines)
@@ -84,7 +82,8 @@ def ablation(out: str, task: str, seed: int, method: str) -> str:
 GROUPS = {
     "unseen": (unseen, ("tugs", "rally", "airstrip")),
     "developed-on": (unseen, ("relay", "gantry", "microgrid", "shark", "leaks")),
-    "ablation": (ablation, ("tugs:Tugs", "gantry:Gantry", "rally:Rally", "vmas/discovery")),
+    "ablation": (partial(ablation, ABLATIONS), ("tugs:Tugs", "gantry:Gantry")),
+    "rare": (partial(ablation, {"no curiosity": {"train.curiosity": 0}}), RARE),
     "vmas": (vmas, tuple(SECONDS)),
     "built-in": (built_in, BUILT_IN),
 }
