@@ -24,7 +24,7 @@ BUILT_IN = (
     *("beacon", "blocker", "sensor", "hallway", "predator-prey/easy", "traffic-junction/easy"),
     *("spread", "switch", "combat/3m", "predator-prey/medium", "traffic-junction/medium"),
 )
-RARE = ("hallway", "foraging/2s-10x10-3p-3f-coop", "foraging/15x15-2p-1f-coop")
+RARE = ("hallway", "foraging/2s-10x10-3p-3f-coop", "foraging/grid-2s-10x10-4p-2f-coop")
 ABLATIONS = {"Muon": {"optim.kind": "muon"}, "no correction": {"pg.refit_baseline": False}}
 
 

@@ -137,7 +137,7 @@ class Train(Settings):
     reward_scale: float = setting(1.0, "multiplies rewards in the loss, not in metrics", 0)
     normalise_rewards: bool = setting(False, "first divide them by the returns' running size")
     curiosity: float = setting(
-        0.0, "size of a bonus for new observations, which lasts while rewards are rare", 0, 1000
+        0.0, "size of a bonus for new observations, while next to no reward is found", 0, 1000
     )
     bootstrap: bool = setting(True, "value continues past a time limit; false: it ends there")
     guess_state: float = setting(

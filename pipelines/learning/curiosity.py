@@ -20,20 +20,20 @@ from commrl.core.devices import same_draws
 from commrl.envs.tasks.base import Task
 from commrl.pipelines.policy.policy import acting_mask
 
-ENOUGH = 0.25  # once this share of a collection's episodes is rewarded, the bonus ends for good
+ENOUGH = 32  # after this many rewarded episodes, the bonus ends for good
 WIDTH, LR = 32, 3e-3
 SAMPLES = 4096  # of a collection's observations, to learn from
 
 
 class EarlyCuriosity(nn.Module):
-    """Adds a `BONUS` with a deviation of up to `weight`, which falls as rewards are found.
+    """Adds a `BONUS` to collections with no rewarded episode. Its deviation falls from `weight`.
 
     An episode counts as rewarded if any reward in it differs from the usual one, which is the
     first collection's median. So a constant cost for each step counts as no reward.
     """
 
     usual: Tensor
-    rewarded: Tensor  # the largest share of a collection so far
+    rewarded: Tensor  # the number of such episodes so far
 
     def __init__(self, task: Task, weight: float) -> None:
         super().__init__()
@@ -43,38 +43,32 @@ class EarlyCuriosity(nn.Module):
             self.features = StandardisingEncoder(task.obs_size, WIDTH, relu=False, image=task.image)
             self.error = PredictionError(WIDTH, WIDTH, LR, weight_decay=0)
         self.register_buffer("usual", torch.tensor(torch.nan))
-        self.register_buffer("rewarded", torch.tensor(0.0))
+        self.register_buffer("rewarded", torch.tensor(0))
         self.to(task.device).features.requires_grad_(False)
         self._optimizer = Adam(self.error.predictor.parameters(), LR)
 
     def set_progress(self, progress: float) -> None:
         self._progress = progress
 
-    @property
-    def weight(self) -> float:
-        """The bonus's deviation. By the schedule's end, only the task's reward is left."""
-        return self._weight * (1 - self._progress) * max(0.0, 1 - self.rewarded.item() / ENOUGH)
-
     def forward(self, episodes: TensorDictBase) -> TensorDictBase:
-        """A shallow copy with the bonus, or `episodes` themselves if it has ended."""
-        if self.weight:
-            self._count_rewards(episodes)
-        if not self.weight:
+        """A shallow copy with the bonus, or `episodes` themselves once it has ended."""
+        if self.rewarded >= ENOUGH:
             return episodes
-        # An action earns the novelty of the observation that it leads to.
-        arrived = (acting_mask(episodes)[:, :-1] & episodes[keys.ALIVE][:, 1:]).squeeze(-1)
-        bonus = torch.zeros_like(arrived, dtype=torch.float)
-        if arrived.any():
-            bonus[arrived] = self.weight * self._novelty(episodes[keys.OBSERVATION][:, 1:][arrived])
-        bonus = pad(bonus.unsqueeze(-1), [0, 0, 0, 0, 0, 1])
-        return episodes.copy().set(keys.BONUS, bonus + episodes.get(keys.BONUS, 0))
-
-    def _count_rewards(self, episodes: TensorDictBase) -> None:
         reward, acting = episodes[keys.after(keys.REWARD)], acting_mask(episodes)
         if self.usual.isnan():
             self.usual.copy_(reward[acting].median())
-        unusual = ((reward != self.usual) & acting).flatten(1).any(1)
-        self.rewarded.clamp_(min=unusual.float().mean())
+        found = ((reward != self.usual) & acting).flatten(1).any(1).sum()
+        if self.rewarded.add_(found) >= ENOUGH:
+            return episodes
+        # An action earns the novelty of the observation that it leads to.
+        arrived = (acting[:, :-1] & episodes[keys.ALIVE][:, 1:]).squeeze(-1)
+        bonus = torch.zeros_like(arrived, dtype=torch.float)
+        # Beside a bonus at every step, one rare reward would go unnoticed.
+        if not found and arrived.any():
+            novelty = self._novelty(episodes[keys.OBSERVATION][:, 1:][arrived])
+            bonus[arrived] = self._weight * (1 - self._progress) * novelty
+        bonus = pad(bonus.unsqueeze(-1), [0, 0, 0, 0, 0, 1])
+        return episodes.copy().set(keys.BONUS, bonus + episodes.get(keys.BONUS, 0))
 
     def _novelty(self, observations: Observation) -> Tensor:
         """Score `[count, ...]` observations, and then get used to them."""

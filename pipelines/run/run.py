@@ -263,8 +263,8 @@ class Run:
             scaled = episodes
             for name in ("curiosity", "scaler"):
                 scaled = objects[name](scaled) if name in objects else scaled
-            if first and "curiosity" in objects and objects["curiosity"].weight:
-                self._display.say("Rewards are rare, so novelty earns a bonus (train.curiosity)")
+            if first and "curiosity" in objects and not objects["curiosity"].rewarded:
+                self._display.say("No reward yet, so novelty earns a bonus (train.curiosity)")
             adapt_to_states(self._scheduled, episodes)
             if "liars" in objects:
                 self.log(objects["liars"].step(scaled))

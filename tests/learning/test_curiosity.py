@@ -31,17 +31,17 @@ def barren():
 
 
 @pytest.mark.parametrize("usual", [0.0, -1.0])
-def test_the_bonus_falls_as_rewards_are_found_and_never_returns(barren, usual):
+def test_only_a_collection_with_no_reward_gets_a_bonus_until_enough_are_found(barren, usual):
     task, episodes = barren
     curiosity, acting = EarlyCuriosity(task, 0.1), acting_mask(episodes)
-    for count, deviation in [(0, 0.1), (2, 0.05), (0, 0.05)]:
+    for count, deviation in [(0, 0.1), (1, 0), (0, 0.1), (16, 0), (14, 0), (0, 0.1)]:
         given = paying(episodes, count, usual)
         result = curiosity(given)
         bonus = result[keys.BONUS]
         assert bonus[acting].std().item() == pytest.approx(deviation, rel=0.01)
         assert bonus[acting].mean().item() == pytest.approx(0, abs=1e-6)
         assert not bonus[~acting].any() and result[REWARD].equal(given[REWARD])
-    for count in (4, 0):
+    for count in (1, 0):
         assert keys.BONUS not in curiosity(paying(episodes, count, usual)).keys(True)
 
 
@@ -80,8 +80,9 @@ def test_compact_observations_and_empty_slots_are_scored(task):
     assert not bonus[~arrived].any()
 
 
-def test_a_task_that_pays_at_once_trains_as_without_curiosity(tmp_path):
-    settings = {"preset": "general", "frames": 300, "train.envs": 16}
+@pytest.mark.parametrize("learner", ["ippo", "qmix"])
+def test_a_task_that_pays_at_once_trains_as_without_curiosity(tmp_path, learner):
+    settings = {"preset": "general", "learner": learner, "frames": 800, "train.envs": 16}
     for weight in (0, 0.1):
         out = tmp_path / str(weight)
         train_small("commnet", "beacon", settings, {"train.curiosity": weight}, out=out)
@@ -97,6 +98,12 @@ def test_a_curious_run_resumes_exactly(tmp_path, learner, window):
         train_small("silent", BARREN, settings, out=tmp_path / "broken", seconds=0)
     api.resume(tmp_path / "broken", quiet=True)
     assert_same_run(tmp_path / "whole", tmp_path / "broken")
+
+
+@pytest.mark.slow
+def test_the_bonus_does_not_drown_a_reward_that_is_found_now_and_then(tmp_path):
+    settings = {"preset": "general", "frames": 300_000, "seed": 5001, "eval.points": 1}
+    assert api.train("commnet", "hallway", settings, out=tmp_path, quiet=True)["success"] > 0.9
 
 
 @pytest.mark.slow
