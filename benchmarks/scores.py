@@ -61,14 +61,18 @@ GROUPS = {
     ],
     # As in MASIA: agents of level 1, and 25 steps.
     "foraging": [
-        f"{method} foraging/grid-1s-{sizes}-coop --env.max_level 1 --env.horizon 25"
-        for sizes in ("8x8-2p-2f", "11x11-6p-4f")
+        f"{method} foraging/grid-1s-{sizes} --env.max_level 1 --env.horizon 25"
+        for sizes in ("8x8-2p-2f-coop", "11x11-6p-4f-coop --frames 3000000")
         for method in ("commnet", "silent")
     ],
     "spotting": [
-        f"{method} combat/{task}"
-        for task in ("1o2r_vs_4r", "1o10b_vs_1r", "protoss_5_vs_5 --env.epo 0")
-        for method in ("tarmac", "silent")
+        *(
+            f"{method} combat/{task}"
+            for task in ("1o2r_vs_4r", "1o10b_vs_1r")
+            for method in ("tarmac", "silent")
+        ),
+        "commnet combat/protoss_5_vs_5 --env.epo 0 --message.source observation",
+        "silent combat/protoss_5_vs_5 --env.epo 0",
     ],
     "hidden": [
         f"{method} {task} {AS_REPORTED}"
