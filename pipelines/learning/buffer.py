@@ -106,7 +106,7 @@ class EpisodeBuffer(ReplayBuffer):
         return self._add(steps, lengths, starts)
 
     def _conform(self, recorded: Set[Key], size: Tensor | None) -> None:
-        """Bring episodes that an earlier release stored into line with those that arrive now."""
+        """Bring stored episodes into line with new ones, after an upgrade or a bonus's end."""
         scaled = size is not None and self._reward_size is None
         if scaled or not self._layout.fields.keys() <= recorded:
             state = self.state_dict()
