@@ -1,5 +1,6 @@
 """Small runs and policies for the tests."""
 
+import psutil
 import torch
 
 from commrl import recipes
@@ -108,6 +109,13 @@ def on_update(monkeypatch, number, act):
         return step(self, losses)
 
     monkeypatch.setattr(Updater, "step", counted)
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:  # it ended between the two questions
+        return False
 
 
 def flags(settings):

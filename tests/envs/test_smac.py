@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from support import build, train_small
+from support import build, is_alive, train_small
 
 from commrl import envs
 from commrl.core import keys
@@ -158,7 +158,7 @@ def test_games_end_with_a_run_that_is_killed():
         left = [psutil.Process(int(pid)) for line in logged("pid") for pid in line[1:]]
         run.kill()
     deadline = time.monotonic() + 60
-    while any(p.is_running() and p.status() != "zombie" for p in left):
+    while any(map(is_alive, left)):
         assert time.monotonic() < deadline
         time.sleep(0.05)
     assert len(left) == 4 and len(logged("close")) == 2

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support import SMALL, assert_same_run
+from support import SMALL, assert_same_run, is_alive
 
 from commrl.core.errors import InputError
 from commrl.pipelines.run import RunFolder
@@ -184,7 +184,7 @@ def test_workers_save_and_stop_with_their_sweep(tmp_path, end):
         children = process.children(recursive=True)
     finally:
         getattr(process, end)()
-    while any(child.is_running() and child.status() != "zombie" for child in children):
+    while any(map(is_alive, children)):
         time.sleep(0.05)
     assert process.wait() == (130 if end == "terminate" else -9)
     assert RunFolder(summaries[0].parent).read_checkpoint()["history"]["frames"] > 0
